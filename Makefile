@@ -1,0 +1,37 @@
+# Every target builds .venv first, if it is missing or out of date.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+TORCH := torch==2.14.1 torchvision==0.29.1
+# PyTorch's default builds are CUDA's. They do for the simulator; an Intel GPU needs the XPU builds.
+TORCH_INDEX = $(shell $(PYTHON) -I src/sglang_xpu/cli/_gpus.py && echo --index-url https://download.pytorch.org/whl/xpu)
+
+.PHONY: demo test test-full lint intel intel-run
+
+demo: $(READY)
+	$(BIN)/sglang-xpu demo
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+test-full: $(READY)
+	$(BIN)/python -m pytest --full
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+
+intel: $(READY)
+	$(BIN)/python -m tools.intel
+
+intel-run: $(READY)
+	$(BIN)/python -m tools.intel.execute
+
+$(READY): Makefile pyproject.toml src/sglang_xpu/cli/setup.py
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --no-warn-conflicts $(TORCH) $(TORCH_INDEX)
+	$(BIN)/python -m pip install --no-warn-conflicts --editable '.[dev]'
+	$(BIN)/sglang-xpu setup
+	touch $@

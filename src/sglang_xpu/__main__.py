@@ -1,0 +1,5 @@
+import sys
+
+from sglang_xpu.cli import main
+
+sys.exit(main())

@@ -1,0 +1,76 @@
+"""What this Python environment holds, learnt without importing any of it, and the commands that change it."""
+
+import importlib.machinery
+import importlib.metadata
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from sglang_xpu import settings
+from sglang_xpu.cli import Stop
+from sglang_xpu.cli._gpus import intel_gpus
+
+PYTORCH_INDEX = "https://download.pytorch.org/whl"
+INTEL_TRITONS = ("triton-xpu", "pytorch-triton-xpu")  # like the CUDA `triton`, both unpack into triton/
+
+
+def version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def installed(*distributions: str) -> dict[str, str]:
+    """The versions of those that are here."""
+    return {name: found for name in distributions if (found := version(name))}
+
+
+def folder(package: str) -> Path | None:
+    """Where a top-level package would be imported from."""
+    spec = importlib.machinery.PathFinder.find_spec(package)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def torch_has_xpu() -> bool:
+    torch = folder("torch")
+    return bool(torch and (torch / "version.py").exists() and runpy.run_path(str(torch / "version.py")).get("xpu"))
+
+
+def uses_uv() -> bool:
+    """uv makes environments without pip."""
+    return folder("pip") is None and shutil.which("uv") is not None
+
+
+def pip(verb: str, *arguments: str) -> list[str]:
+    """A pip command for this environment, whichever one the shell has active."""
+    if uses_uv():
+        return ["uv", "pip", verb, "--python", sys.executable, *arguments]
+    return [sys.executable, "-m", "pip", verb, *(["--yes"] if verb == "uninstall" else []), *arguments]
+
+
+def shell(*commands: list[str]) -> str:
+    return " && ".join(map(shlex.join, commands))
+
+
+def xpu_torch_command() -> str:
+    """Replaces torch by its XPU build. The CUDA Triton goes first: removing it later would delete Intel's files."""
+    old = installed("torch", "torchvision", "triton", *INTEL_TRITONS)
+    install = pip("install", "torch", "torchvision", "--index-url", f"{PYTORCH_INDEX}/xpu")
+    return shell(pip("uninstall", *old), install) if old else shell(install)
+
+
+def torch_misses_the_gpu() -> str | None:
+    """Says so, if this machine has an Intel GPU and the installed torch can never use it."""
+    gpus = intel_gpus()
+    if not gpus or torch_has_xpu() or settings.device_kind() != "xpu":
+        return None
+    torch = f"torch {version('torch')} was built without XPU support" if version("torch") else "torch is not installed"
+    return f"This machine has an Intel GPU ({gpus[0].device_id} at {gpus[0].address}), but {torch}."
+
+
+def require_fitting_torch() -> None:
+    if cause := torch_misses_the_gpu():
+        raise Stop(f"{cause} Run this, then try again:\n  {xpu_torch_command()}")
