@@ -1,0 +1,87 @@
+"""What this GPU can do."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from sglang_xpu import settings
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str  # torch's name for it: "xpu" or "cuda"
+    family: str  # whose tiles it takes: a key of FAMILIES
+    name: str
+    driver: str
+    cores: int  # Xe-cores or multiprocessors
+    matrix_units: bool  # whether `tl.dot` gets any
+    float64: bool
+
+
+FAMILIES = {
+    "bmg": Device("xpu", "bmg", "Arc B580", "", cores=20, matrix_units=True, float64=True),
+    "pvc": Device("xpu", "pvc", "Data Center GPU Max 1100", "", cores=56, matrix_units=True, float64=True),
+    "dg2": Device("xpu", "dg2", "Arc A770", "", cores=32, matrix_units=False, float64=False),
+    "cuda": Device("cuda", "cuda", "H100", "", cores=132, matrix_units=True, float64=True),
+}
+
+_assumed: list[Device] = []
+_caches: list[Any] = []
+
+
+def present() -> bool:
+    """Whether torch sees a GPU of the kind that we activate on."""
+    return bool(module().is_available())
+
+
+def module() -> Any:
+    """`torch.xpu`, or `torch.cuda` on the NVIDIA rig."""
+    return getattr(torch, settings.device_kind())
+
+
+def current() -> Device:
+    """The GPU of this process. SGLang gives each worker one, before any op runs."""
+    return _assumed[-1] if _assumed else _describe(settings.device_kind(), module().current_device())
+
+
+@functools.cache
+def _describe(kind: str, index: int) -> Device:
+    found = getattr(torch, kind).get_device_properties(index)
+    if kind == "cuda":
+        return Device(kind, "cuda", found.name, str(torch.version.cuda), found.multi_processor_count, True, True)
+    # Triton uses the matrix units of Xe-HPC and of Xe2 onwards, which are the chips whose smallest sub-group is 16.
+    # Every other chip, integrated ones included, takes the Arc A-series' kernels.
+    matrix_units = found.has_subgroup_matrix_multiply_accumulate and min(found.sub_group_sizes) == 16
+    family = "dg2" if not matrix_units else "pvc" if "Max" in found.name else "bmg"
+    return Device(
+        kind, family, found.name, found.driver_version, found.gpu_subslice_count, matrix_units, found.has_fp64
+    )
+
+
+@contextlib.contextmanager
+def assume(device: Device) -> Iterator[None]:
+    """Plans launches as for `device`: to compile for a GPU that is not here, or to try its tiles on this one."""
+    _assumed.append(device)
+    replan()
+    try:
+        yield
+    finally:
+        _assumed.pop()
+        replan()
+
+
+def planned(function: Function) -> Function:
+    """Caches a function whose result depends on the device or its tiles, until either changes."""
+    _caches.append(functools.cache(function))
+    return _caches[-1]
+
+
+def replan() -> None:
+    for cache in _caches:
+        cache.cache_clear()

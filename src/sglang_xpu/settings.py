@@ -1,0 +1,50 @@
+"""The environment variables, read when asked for so that a program may set them after importing us."""
+
+import os
+from pathlib import Path
+
+_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("", "0", "false", "no", "off"), False)
+
+
+def _text(name: str) -> str:
+    # Env files and compose files hand over quotes and carriage returns as part of the value.
+    return os.environ.get(name, "").strip().strip("\"'").lower()
+
+
+def _switch(name: str) -> bool:
+    if _text(name) not in _SWITCH:
+        raise ValueError(f"{name}={os.environ[name]!r} is neither on nor off: use 1 or 0.")
+    return _SWITCH[_text(name)]
+
+
+def disabled() -> bool:
+    """Whether SGLang should behave as if we were not installed."""
+    return _switch("SGLANG_XPU_DISABLE")
+
+
+def strict() -> bool:
+    """Whether a failed self-check stops the launch instead of falling back."""
+    return _switch("SGLANG_XPU_STRICT")
+
+
+def device_kind() -> str:
+    """The kind of torch device that we activate on."""
+    kind = _text("SGLANG_XPU_DEVICE") or "xpu"
+    if kind not in ("xpu", "cuda"):
+        raise ValueError(f"SGLANG_XPU_DEVICE={kind!r} is not a device that we run on: use xpu or cuda.")
+    return kind
+
+
+def providers() -> dict[str, str]:
+    """Providers chosen by hand, by op or family. The one for every other op has the key ""."""
+    chosen: dict[str, str] = {}
+    for item in filter(str.strip, _text("SGLANG_XPU_PROVIDER").split(",")):
+        target, _, provider = (part.strip() for part in item.rpartition("="))
+        if chosen.setdefault(target, provider) != provider:
+            raise ValueError(f"SGLANG_XPU_PROVIDER names two providers for {target or 'all ops'}.")
+    return chosen
+
+
+def cache_dir() -> Path:
+    """Where what we learn about this machine is saved. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sglang-xpu"
