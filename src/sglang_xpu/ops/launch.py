@@ -1,0 +1,152 @@
+"""Cheap launches: compile once through Triton, then call the compiled kernel directly.
+
+    @kernel
+    def scale(x: tl.tensor, count: tl.int32, BLOCK: tl.constexpr) -> None: ...
+
+    scale((programs,), x, count, BLOCK=128, num_warps=4)
+    scale.bind(BLOCK=128, num_warps=4)((programs,), x, count)  # the same; keep the binding on a token's path
+
+Run-time arguments come first, by position. A scalar annotated with its type is never specialised, so batch sizes and
+lengths cause no recompilation. Whatever is annotated `tl.tensor` is specialised as Triton does it.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sglang_xpu import settings
+
+Grid = tuple[int, ...]
+
+_OPTIONS = ("num_warps", "num_stages", "enable_fp_fusion")
+_INTEL_OPTIONS = ("grf_mode", "warp_size")  # any other back end raises on these
+_PAD = {1: (1, 1), 2: (1,), 3: ()}
+
+_interceptors: list[Callable[["Launch"], None]] = []
+_ordinary = False
+
+
+def use_ordinary_launch(on: bool = True) -> None:
+    """Sends every launch through Triton's own front door, for a Triton on which the direct call is broken."""
+    global _ordinary
+    _ordinary = on
+
+
+@contextlib.contextmanager
+def intercept(handler: Callable[["Launch"], None]) -> Iterator[None]:
+    """Hands each launch to `handler` instead. `launch.run()` passes it on, to earlier handlers and then the device."""
+    _interceptors.append(handler)
+    try:
+        yield
+    finally:
+        _interceptors.remove(handler)
+
+
+@dataclass(frozen=True)
+class Launch:
+    binding: "Binding"
+    grid: Grid
+    args: tuple[Any, ...]
+    depth: int
+
+    @property
+    def kernel(self) -> "Kernel":
+        return self.binding.kernel
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return self.binding.constants
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.binding.options
+
+    def run(self) -> None:
+        if self.depth:
+            _interceptors[self.depth - 1](Launch(self.binding, self.grid, self.args, self.depth - 1))
+        else:
+            self.binding(self.grid, *self.args, passed_on=True)
+
+
+class Kernel:
+    def __init__(self, function: Callable[..., None]) -> None:
+        kinds = {name: item.annotation for name, item in inspect.signature(function).parameters.items()}
+        self.name = function.__name__
+        self.constant_names = [name for name, kind in kinds.items() if kind is tl.constexpr]
+        self.argument_names = [name for name in kinds if name not in self.constant_names]
+        if list(kinds) != self.argument_names + self.constant_names:
+            raise TypeError(f"The constexprs of {self.name} must come last.")
+        self.unspecialised = [name for name, kind in kinds.items() if isinstance(kind, tl.dtype)]
+        self.jit = triton.jit(function, do_not_specialize=self.unspecialised)
+        self._bindings: dict[tuple[Any, ...], Binding] = {}
+
+    def bind(self, **fixed: Any) -> "Binding":
+        """The kernel with its constexprs and options given."""
+        key = tuple(fixed.items())
+        if (binding := self._bindings.get(key)) is None:
+            binding = self._bindings[key] = Binding(self, fixed)
+        return binding
+
+    def __call__(self, grid: Grid, *args: Any, **fixed: Any) -> None:
+        self.bind(**fixed)(grid, *args)
+
+
+kernel = Kernel
+
+
+class Binding:
+    def __init__(self, kernel: Kernel, fixed: dict[str, Any]) -> None:
+        self.kernel = kernel
+        self.options = {name: value for name, value in fixed.items() if name in _OPTIONS + _INTEL_OPTIONS}
+        if fixed.keys() - self.options.keys() != set(kernel.constant_names):
+            raise TypeError(f"{kernel.name} takes the constexprs {kernel.constant_names}, not {list(fixed)}.")
+        self.constants = {name: fixed[name] for name in kernel.constant_names}
+        self._tail = tuple(self.constants.values())
+        self._specialised = [i for i, name in enumerate(kernel.argument_names) if name not in kernel.unspecialised]
+        self._compiled: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+    def __call__(self, grid: Grid, *args: Any, passed_on: bool = False) -> None:
+        if 0 in grid:
+            return
+        if _interceptors and not passed_on:
+            Launch(self, grid, args, len(_interceptors)).run()
+            return
+        # All that Triton specialises on, and the device. The first argument is always a tensor.
+        key: list[Any] = [args[0].get_device()]
+        for index in self._specialised:
+            value = args[index]
+            key += (value.dtype, value.data_ptr() & 15 == 0) if isinstance(value, Tensor) else _scalar_key(value)
+        ready = self._compiled.get(tuple(key))
+        if ready is None or _ordinary:
+            self._through_triton(tuple(key), grid, args)
+            return
+        run, stream, function, metadata = ready
+        run(*grid, *_PAD[len(grid)], stream(key[0]), function, metadata, None, None, None, *args, *self._tail)
+
+    def _through_triton(self, key: tuple[Any, ...], grid: Grid, args: tuple[Any, ...]) -> None:
+        kind = settings.device_kind()
+        options = {name: value for name, value in self.options.items() if kind == "xpu" or name in _OPTIONS}
+        if kind == "cuda":
+            triton.set_allocator(_descriptor_memory)
+        compiled = self.kernel.jit[grid](*args, **self.constants, **options)
+        if compiled is not None and not _ordinary:  # the interpreter compiles nothing
+            stream = getattr(torch._C, f"_{kind}_getCurrentRawStream")
+            self._compiled[key] = compiled.run, stream, compiled.function, compiled.packed_metadata
+
+
+def _scalar_key(value: Any) -> tuple[Any, ...]:
+    if type(value) is int:
+        return int, value == 1, value % 16 == 0, -(2**31) <= value < 2**31, value < 2**63
+    return (type(value),)
+
+
+def _descriptor_memory(size: int, alignment: int, stream: int | None) -> Tensor:
+    """NVIDIA keeps a kernel's tensor descriptors in device memory. Intel needs none."""
+    return torch.empty(size, dtype=torch.int8, device="cuda")
