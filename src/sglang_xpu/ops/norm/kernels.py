@@ -1,0 +1,87 @@
+"""RMS norms in Triton."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from sglang_xpu.device import planned
+from sglang_xpu.ops.launch import Binding, kernel
+from sglang_xpu.ops.rows import matrix
+from sglang_xpu.ops.tiles import Tiles, cdiv, next_power_of_2
+
+TILES = Tiles(
+    "norm",
+    {"ELEMENTS": 2048, "per_warp": 256},
+    space={"ELEMENTS": (512, 1024, 2048, 4096), "per_warp": (128, 256, 512)},
+    cuda={"per_warp": 512},
+)
+
+
+@kernel
+def rms_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    eps: tl.float32,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    RESIDUAL_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    SHIFT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """out = y / sqrt(mean(y^2) + eps) * (SHIFT + weight), where y = x, or y = residual = x + residual.
+
+    x is [tokens, HEADS, WIDTH], and a row is one head of one token. A program owns ROWS whole rows.
+    """
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    y = tl.load(x + row // HEADS * TOKEN_STRIDE + row % HEADS * HEAD_STRIDE + column, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        y += tl.load(residual + row * RESIDUAL_STRIDE + column, inside, 0.0).to(tl.float32)
+        tl.store(residual + row * RESIDUAL_STRIDE + column, y.to(residual.dtype.element_ty), inside)
+    gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32) + SHIFT
+    y = y * tl.rsqrt(tl.sum(y * y, 1) / WIDTH + eps)[:, None] * gain
+    tl.store(out + row * OUT_STRIDE + column, y.to(out.dtype.element_ty), inside)
+
+
+@planned
+def _plan(width: int, heads: int, strides: tuple[int, int, int, int], shift: float) -> tuple[Binding, int]:
+    tiles, columns = TILES.pick(), next_power_of_2(width)
+    rows = max(tiles["ELEMENTS"] // columns, 1)
+    names = ("TOKEN_STRIDE", "HEAD_STRIDE", "RESIDUAL_STRIDE", "OUT_STRIDE")
+    warps = min(max(rows * columns // tiles["per_warp"], 1), 32)
+    fixed = dict(zip(names, strides, strict=True))
+    return rms_norm.bind(
+        WIDTH=width, HEADS=heads, SHIFT=shift, ROWS=rows, COLUMNS=columns, num_warps=warps, **fixed
+    ), rows
+
+
+def rms(x: Tensor, weight: Tensor, eps: float, shift: float = 0.0) -> Tensor:
+    """A new tensor with the last dimension of `x` normed."""
+    width = x.shape[-1]
+    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    # Only the heads of a fused projection are read in place: other layouts have strides that vary with the batch.
+    if x.dim() == 3 and x.stride()[1:] == (width, 1) and x.stride(0) > x.shape[1] * width:
+        heads, strides = x.shape[1], (x.stride(0), width, 0, width)
+    else:
+        x = x if x.dim() == 2 and x.stride(1) == 1 else x.contiguous().view(-1, width)
+        heads, strides = 1, (x.stride(0), 0, 0, width)
+    launch, block = _plan(width, heads, strides, shift)
+    rows = x.shape[0] * heads
+    launch((cdiv(rows, block),), x, None, weight, out, rows, eps)
+    return out
+
+
+def add_rms(x: Tensor, residual: Tensor, weight: Tensor, eps: float, shift: float = 0.0) -> None:
+    """In place: residual += x, then x = norm(residual)."""
+    x, residual = matrix(x), matrix(residual)
+    rows, width = x.shape
+    launch, block = _plan(width, 1, (x.stride(0), 0, residual.stride(0), x.stride(0)), shift)
+    launch((cdiv(rows, block),), x, residual, weight, x, rows, eps)
