@@ -1,0 +1,144 @@
+"""Batches and pools for the LoRA ops."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.ops.lora.routing import Routing, Run, StaticRouting, route
+from sglang_xpu.ops.models import Model
+from sglang_xpu.ops.spec import FLOATS, Case, Maker, Work, case
+
+Sizes = tuple[int, ...]
+
+
+def requests(count: int, length: int, ranks: Sizes) -> list[Run]:
+    """Requests that take the slots in turn. Slot i holds an adapter of ranks[i], or none if that is 0."""
+    slots = itertools.islice(itertools.cycle(range(len(ranks))), count)
+    return [Run(length, slot, ranks[slot], 0.5 + slot % 4 / 2) for slot in slots]
+
+
+def pool(make: Maker, inputs: int, widths: Sizes, max_rank: int, ranks: Sizes) -> dict[str, Tensor]:
+    """a and b with NaN wherever no adapter lies, a spare slot included."""
+    host = make if make.device.type == "meta" else Maker("cpu", make.dtype, seed=1)
+    a = host.poisoned(len(ranks) + 1, len(widths) * max_rank, inputs)
+    b = host.poisoned(len(ranks) + 1, sum(widths), max_rank)
+    for slot, rank in enumerate(ranks):
+        a[slot, : len(widths) * rank] = host.normal(len(widths) * rank, inputs, std=inputs**-0.5)
+        b[slot, :, :rank] = host.normal(sum(widths), rank, std=max(rank, 1) ** -0.5)
+    return {"a": make.put(a), "b": make.put(b)}
+
+
+def _routing(make: Maker, runs: list[Run], slots: int, graph: bool) -> Routing:
+    if not graph:
+        return route(runs, make.device)
+    return StaticRouting(sum(run.rows for run in runs) + 7, slots, make.device).update(runs)
+
+
+def linear(
+    make: Maker,
+    inputs: int,
+    widths: Sizes,
+    max_rank: int,
+    ranks: Sizes,
+    batch: Sizes,
+    graph: bool = False,
+    gap: int = 0,
+) -> dict[str, Any]:
+    """`batch` is (requests, tokens of each)."""
+    tokens = batch[0] * batch[1]
+    out = make.normal(tokens, sum(widths) + gap)
+    return {
+        "base": lambda: out,
+        "x": make.normal(tokens, inputs + gap)[:, :inputs],
+        "edges": (0, *itertools.accumulate(widths)),
+        "routing": _routing(make, requests(batch[0], batch[1], ranks), len(ranks) + 1, graph),
+        **pool(make, inputs, widths, max_rank, ranks),
+    }
+
+
+def embedding(
+    make: Maker, vocab: int, width: int, max_rank: int, ranks: Sizes, tokens: int, graph: bool = False
+) -> dict[str, Any]:
+    weights = pool(make, vocab, (width,), max_rank, ranks)
+    weights["a"].mul_(2 ** (vocab.bit_length() // 2))  # a lookup does not sum over the inputs; this scaling is exact
+    ids = torch.randint(vocab, (tokens,), generator=make.generator)
+    ids[-1] = vocab + 5
+    routing = _routing(make, requests(tokens, 1, ranks), len(ranks) + 1, graph)
+    return {"out": make.normal(tokens, width), "ids": make.put(ids), "routing": routing, **weights}
+
+
+# The batches that reach each pair of kernels: fused, rows, grouped tiles (eager and static) and consecutive tiles.
+_PATHS = (((4, 1), False), ((4, 1), True), ((70, 1), False), ((5, 4), True), ((4, 45), False))
+
+LINEAR_EDGES = [
+    *(
+        case(linear, dtype, inputs=72, widths=(40, 8, 8), max_rank=64, ranks=(24, 0, 1, 8), batch=batch, graph=graph)
+        for batch, graph in _PATHS
+        for dtype in FLOATS
+    ),
+    *(
+        case(
+            linear,
+            torch.float16,
+            inputs=530,
+            widths=widths,
+            max_rank=rank,
+            ranks=(rank, 1),
+            batch=batch,
+            graph=graph,
+            gap=3,
+        )
+        for (batch, graph), rank, widths in zip(_PATHS, (1, 4, 12, 1, 12), itertools.cycle([(300,), (5, 9, 3, 7)]))
+    ),
+]
+
+EMBEDDING_EDGES = [
+    *(case(embedding, dtype, vocab=50, width=140, max_rank=24, ranks=(24, 0, 3), tokens=4) for dtype in FLOATS),
+    case(embedding, torch.float16, vocab=9, width=3, max_rank=1, ranks=(1,), tokens=2, graph=True),
+]
+
+
+def layers(model: Model) -> list[tuple[int, Sizes]]:
+    """Each adapted layer of a block: its inputs, and the outputs of each projection that it fuses."""
+    queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
+    attention = [(model.hidden, (queries, keys, keys)), (queries, (model.hidden,))]
+    mlp = [(model.hidden, (model.intermediate,) * 2), (model.intermediate, (model.hidden,))]
+    return [] if not model.lora_rank else attention + mlp if model.intermediate else attention
+
+
+def linear_shapes(model: Model) -> Iterator[Case]:
+    rank = model.lora_rank
+    for inputs, widths in layers(model):
+        for batch, graph in ((2, 1), False), ((2, 1), True), ((2, 9), True), ((2, 40), False):
+            sizes = {"inputs": inputs, "widths": widths, "max_rank": rank, "ranks": (rank, (rank + 1) // 2)}
+            yield case(linear, model.dtype, **sizes, batch=batch, graph=graph)
+
+
+def linear_timed(model: Model) -> Iterator[Case]:
+    for inputs, widths in layers(model):
+        for batch, graph in ((8, 1), False), ((8, 1), True), ((64, 1), True), ((8, 512), False):
+            sizes = {"inputs": inputs, "widths": widths, "max_rank": model.lora_rank, "ranks": (model.lora_rank,) * 4}
+            yield case(linear, model.dtype, **sizes, batch=batch, graph=graph)
+
+
+def embedding_shapes(model: Model) -> Iterator[Case]:
+    if rank := model.lora_rank:
+        yield case(
+            embedding, model.dtype, vocab=model.vocab, width=model.hidden, max_rank=rank, ranks=(rank,), tokens=3
+        )
+
+
+def linear_work(x: Tensor, a: Tensor, b: Tensor, edges: Sizes, routing: Routing, **_: Any) -> Work:
+    adapted = [run for run in routing.runs if run.rank]
+    per_rank = (len(edges) - 1) * a.shape[2] + b.shape[1]
+    weights = sum({run.slot: run.rank for run in adapted}.values()) * per_rank
+    elements = weights + sum(run.rows for run in adapted) * (x.shape[1] + 2 * b.shape[1])
+    return Work(elements * x.element_size(), 2 * per_rank * sum(run.rows * run.rank for run in adapted))
+
+
+def embedding_work(out: Tensor, b: Tensor, routing: Routing, **_: Any) -> Work:
+    ranks = {run.slot: run.rank for run in routing.runs}
+    return Work(2 * out.nbytes + sum(ranks.values()) * b.shape[1] * b.element_size())
