@@ -1,0 +1,113 @@
+"""Which implementation serves an op on this device. The choice is made once; `serve` is then one cached look-up."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pluggy
+
+from sglang_xpu import device, ops, settings
+from sglang_xpu.providers import offers as interface
+from sglang_xpu.providers.offers import Offer, hookimpl
+
+__all__ = ["Choice", "Offer", "add", "by_hand", "check_settings", "choice", "hookimpl", "offers", "reject", "serve"]
+
+logger = logging.getLogger(__name__)
+
+BUILT_IN = ("triton", "torch", "sglang")
+_rejected: dict[tuple[str, str], str] = {}
+_preferred: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Choice:
+    provider: str
+    run: Callable[..., Any] | None
+    why: str
+
+
+@functools.cache
+def _manager() -> pluggy.PluginManager:
+    manager = pluggy.PluginManager("sglang_xpu")
+    manager.add_hookspecs(interface)
+    manager.register(interface.Torch(), "torch")
+    manager.register(interface.Triton(), "triton")
+    manager.load_setuptools_entrypoints("sglang_xpu")
+    manager.check_pending()
+    return manager
+
+
+def add(provider: object, name: str) -> None:
+    if not _manager().has_plugin(name):
+        _manager().register(provider, name)
+        device.replan()
+
+
+def reject(op: str, provider: str, why: str) -> None:
+    """Takes a provider's offer for an op off the table."""
+    _rejected[op, provider] = why
+    device.replan()
+
+
+def prefer(op: str, provider: str) -> None:
+    """Puts a provider that measured fastest first. A choice by hand and a rejection still come before it."""
+    _preferred[op] = provider
+    device.replan()
+
+
+def offers(name: str) -> list[Offer]:
+    """Every offer for an op, the best first."""
+    found = _manager().hook.sglang_xpu_offer(op=ops.declared()[name], device=device.current())
+    found = [dataclasses.replace(o, declined=_rejected.get((name, o.provider), o.declined)) for o in found]
+    return sorted(found, key=lambda offer: (offer.provider != _preferred.get(name), -offer.priority))
+
+
+def by_hand(name: str) -> str | None:
+    """The provider that SGLANG_XPU_PROVIDER names for an op or family."""
+    chosen = settings.providers()
+    return chosen.get(name) or chosen.get(name.partition(".")[0]) or chosen.get("")
+
+
+def check_settings() -> None:
+    """Refuses a SGLANG_XPU_PROVIDER that names what does not exist. It does not touch the device."""
+    targets = sorted({name for op in ops.declared().values() for name in (op.name, op.family)})
+    known = sorted({*BUILT_IN, *(name for name, _ in _manager().list_name_plugin())})
+    for target, provider in settings.providers().items():
+        if target and target not in targets:
+            raise ValueError(f"SGLANG_XPU_PROVIDER names the op {target!r}. The ops are: {', '.join(targets)}.")
+        if provider not in known:
+            raise ValueError(f"SGLANG_XPU_PROVIDER names the provider {provider!r}. There are: {', '.join(known)}.")
+
+
+@device.planned
+def choice(name: str) -> Choice:
+    everyone, wanted = offers(name), by_hand(name)
+    able = [offer for offer in everyone if not offer.declined]
+    if not able:
+        raise RuntimeError(f"Nothing can serve {name}: " + "; ".join(f"{o.provider}: {o.declined}" for o in everyone))
+    for offer in able:
+        if offer.provider == wanted:
+            return Choice(offer.provider, offer.run, "chosen by SGLANG_XPU_PROVIDER")
+    best = able[0]
+    if wanted:
+        why = next((offer.declined for offer in everyone if offer.provider == wanted), "it has no such op")
+        logger.warning("sglang-xpu: %s cannot serve %s (%s), so %s does.", wanted, name, why, best.provider)
+    passed_over = [f"{offer.provider}: {offer.declined}" for offer in everyone[: everyone.index(best)]]
+    usual = "measured fastest" if _preferred.get(name) == best.provider else "the default"
+    return Choice(best.provider, best.run, "; ".join(passed_over) or usual)
+
+
+@device.planned
+def serve(name: str) -> Callable[..., Any]:
+    """The chosen implementation of an op."""
+    chosen = choice(name)
+    if chosen.run is None:
+        family = name.partition(".")[0]
+        raise RuntimeError(
+            f"{name} is left to SGLang ({chosen.why}), yet this launch needs ours: "
+            f"add {family}=triton to SGLANG_XPU_PROVIDER."
+        )
+    return chosen.run
