@@ -1,0 +1,63 @@
+"""The platform that SGLang runs on while we are active. It is SGLang's own, with our checks and defaults."""
+
+import logging
+from typing import Any
+
+import sglang
+import torch
+from sglang.srt.platforms.cuda import CudaSRTPlatform
+from sglang.srt.platforms.device_mixin import DeviceCapability
+from sglang.srt.platforms.xpu import XpuSRTPlatform
+
+from sglang_xpu import __version__, settings
+from sglang_xpu.host import SUPPORTED_SGLANG, ledger, stand_in
+
+logger = logging.getLogger("sglang_xpu")
+
+
+class Plugin:
+    def apply_server_args_defaults(self, server_args: Any) -> None:
+        for feature in ledger.require().features:
+            if hasattr(feature, "resolve_arguments"):
+                feature.resolve_arguments(server_args)
+        if sglang.__version__ != SUPPORTED_SGLANG:
+            logger.warning(
+                "sglang-xpu supports SGLang %s. This is %s: every seam matches, but we have not tested it.",
+                SUPPORTED_SGLANG,
+                sglang.__version__,
+            )
+        logger.info("sglang-xpu %s is active: %s", __version__, _summary(server_args))
+
+    def post_load_model(self, model: torch.nn.Module) -> None:
+        for feature in ledger.require().features:
+            if hasattr(feature, "model_loaded"):
+                feature.model_loaded(model)
+
+
+def _summary(server_args: Any) -> str:
+    from sglang_xpu import ops, providers
+
+    served: dict[str, list[str]] = {}
+    for family in dict.fromkeys(op.family for op in ops.declared().values()):
+        wheel = not stand_in.installed() and family in {name.partition(".")[0] for name in stand_in.ops()}
+        served.setdefault(providers.by_hand(family) or ("sgl_kernel" if wheel else "triton"), []).append(family)
+    parts = [f"{provider} for {', '.join(families)}" for provider, families in served.items()]
+    wheel_use = "a stand-in for sgl_kernel" if stand_in.installed() else "Intel's sgl_kernel"
+    return "; ".join(
+        [f"device {settings.device_kind()}", f"LoRA back end {server_args.lora_backend}", wheel_use, *parts]
+    )
+
+
+class XpuPlatform(Plugin, XpuSRTPlatform):
+    """It keeps the XPU's enum: as an out-of-tree platform, SGLang would take none of its XPU branches."""
+
+    def get_device_capability(self, device_id: int = 0) -> DeviceCapability:
+        if not stand_in.installed():
+            return super().get_device_capability(device_id)
+        # SGLang would ask the wheel. The device's IP version, such as "20.1.0", is the same answer from torch.
+        major, minor = torch.xpu.get_device_properties(device_id).version.split(".")[:2]
+        return DeviceCapability(int(major), int(minor))
+
+
+class CudaPlatform(Plugin, CudaSRTPlatform):
+    """For SGLANG_XPU_DEVICE=cuda."""
