@@ -36,7 +36,9 @@ def run(args: argparse.Namespace) -> int:
     for command in commands():
         print(_packages.shell(command), flush=True)
         if not args.dry_run and (status := subprocess.run(command).returncode):
-            raise Stop(f"The installer failed with status {status}, for the reason above. It is safe to run this again.")
+            raise Stop(
+                f"The installer failed with status {status}, for the reason above. It is safe to run this again."
+            )
     if not args.dry_run:
         print("SGLang is installed. `sglang-xpu doctor` checks this machine, and `sglang-xpu demo` serves a model.")
     return 0

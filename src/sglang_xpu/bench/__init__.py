@@ -1,0 +1,1 @@
+"""Measurements. `sglang-xpu bench` and the scripts in benchmarks/ are both thin fronts to this."""

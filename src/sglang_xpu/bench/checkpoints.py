@@ -1,0 +1,53 @@
+"""A Llama of a given shape with no weights, for SGLang to fill at random, and random adapters for it."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from sglang_xpu.ops.models import Model
+
+
+def write_model(folder: Path, model: Model, layers: int) -> Path:
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_size": model.hidden,
+        "intermediate_size": model.intermediate,
+        "num_hidden_layers": layers,
+        "num_attention_heads": model.heads,
+        "num_key_value_heads": model.kv_heads,
+        "head_dim": model.head_size,
+        "vocab_size": model.vocab,
+        "max_position_embeddings": 8192,
+    }
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_adapter(folder: Path, model: Model, layers: int, rank: int) -> Path:
+    """One on all seven projections."""
+    queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
+    projections = {
+        "self_attn.q_proj": (model.hidden, queries),
+        "self_attn.k_proj": (model.hidden, keys),
+        "self_attn.v_proj": (model.hidden, keys),
+        "self_attn.o_proj": (queries, model.hidden),
+        "mlp.gate_proj": (model.hidden, model.intermediate),
+        "mlp.up_proj": (model.hidden, model.intermediate),
+        "mlp.down_proj": (model.intermediate, model.hidden),
+    }
+    tensors = {}
+    for name, (inputs, outputs) in projections.items():
+        for factor, shape in ("A", (rank, inputs)), ("B", (outputs, rank)):
+            values = (torch.randn(shape) * 0.01).to(model.dtype)
+            for layer in range(layers):
+                tensors[f"base_model.model.model.layers.{layer}.{name}.lora_{factor}.weight"] = values.clone()
+    targets = [name.partition(".")[2] for name in projections]
+    folder.mkdir(parents=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder

@@ -1,0 +1,146 @@
+"""The cost of LoRA in the real engine: the time with adapters, less the time without."""
+
+import contextlib
+import itertools
+import random
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sglang_xpu.bench import checkpoints
+from sglang_xpu.host.remote_engine import RemoteEngine
+from sglang_xpu.ops.models import Model
+
+NO_LORA = "none"
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    prompt: int
+    new: int
+    requests: int = 8
+    ranks: tuple[int, ...] = (16,) * 4  # one for each adapter; requests take them in turn
+
+    @property
+    def adapters(self) -> list[tuple[str, int]]:
+        return [(f"{index}-rank-{rank}", rank) for index, rank in enumerate(self.ranks)]
+
+
+WORKLOADS = (Workload("A", 512, 64), Workload("B", 1024, 128))
+
+
+@dataclass(frozen=True)
+class Setup:
+    backend: str  # or NO_LORA
+    mode: str  # "eager" or "graph"
+
+
+@dataclass(frozen=True)
+class Row:
+    backend: str
+    mode: str
+    workload: str
+    prefill_ms: float  # all of a wave's prompts
+    token_ms: float  # one decode step of the whole batch
+
+
+def measure(
+    model: Model,
+    layers: int,
+    setups: Sequence[Setup],
+    workloads: Sequence[Workload] = WORKLOADS,
+    *,
+    waves: Callable[[Setup], int] = lambda setup: 3,
+    side_by_side: int = 1,
+) -> Iterator[Row]:
+    """Medians of so many waves. Engines that fit side by side start together, and take turns so that drift hits all."""
+    groups = [setups[at : at + side_by_side] for at in range(0, len(setups), side_by_side)]
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+
+        def create(group: Sequence[Setup]) -> dict[Setup, RemoteEngine]:
+            engines = {setup: RemoteEngine(f"{setup.backend}, {setup.mode}") for setup in group}
+            stack.callback(_stop, engines)
+            return engines
+
+        engines = create(groups[0])
+        options, lora = _write(Path(scratch), model, layers, workloads)
+        for following in [*groups[1:], []]:
+            for setup, engine in engines.items():
+                graphs = {"cuda_graph_backend_decode": "full" if setup.mode == "graph" else "disabled"}
+                adapters = {} if setup.backend == NO_LORA else lora | {"lora_backend": setup.backend}
+                engine.start(**options, **graphs, **adapters)
+            waiting = create(following)  # their imports end before these engines have started
+            yield from _time(engines, workloads, waves)
+            _stop(engines)
+            engines = waiting
+
+
+def _stop(engines: dict[Setup, RemoteEngine]) -> None:
+    for engine in engines.values():
+        engine.stop()
+    for engine in engines.values():
+        engine.wait()
+
+
+def _write(folder: Path, model: Model, layers: int, workloads: Sequence[Workload]) -> tuple[dict, dict]:
+    """The files, and the engine's options without and for LoRA."""
+    adapters = dict(adapter for workload in workloads for adapter in workload.adapters)
+    paths = {
+        rank: checkpoints.write_adapter(folder / str(rank), model, layers, rank) for rank in set(adapters.values())
+    }
+    options = {
+        "model_path": str(checkpoints.write_model(folder / "model", model, layers)),
+        "load_format": "dummy",
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "skip_tokenizer_init": True,
+        "disable_radix_cache": True,
+        "max_running_requests": max(workload.requests for workload in workloads),
+        "max_total_tokens": max(w.requests * (w.prompt + w.new) for w in workloads) * 4 // 3,
+        "mem_fraction_static": 0.97,  # the token limit sets the size; this only must not be what limits it
+        "grammar_backend": "none",
+    }
+    lora = {
+        "lora_paths": [f"{name}={paths[rank]}" for name, rank in adapters.items()],
+        "max_device_loras": max(model.lora_slots, *(len(workload.ranks) + 1 for workload in workloads)),
+    }
+    return options, lora
+
+
+def _time(
+    engines: dict[Setup, RemoteEngine], workloads: Sequence[Workload], waves: Callable[[Setup], int]
+) -> list[Row]:
+    chance = random.Random(0)
+
+    def request(setup: Setup, workload: Workload, new: int) -> dict[str, Any]:
+        names = list(itertools.islice(itertools.cycle(dict(workload.adapters)), workload.requests))
+        return {
+            "input_ids": [chance.choices(range(2, 200), k=workload.prompt) for _ in names],
+            "sampling_params": {"temperature": 0, "max_new_tokens": new, "ignore_eos": True},
+            "lora_path": None if setup.backend == NO_LORA else names,
+        }
+
+    def wave(setup: Setup, workload: Workload, new: int) -> float:
+        engines[setup].submit(**request(setup, workload, new))
+        return engines[setup].seconds() * 1e3
+
+    for workload in [*workloads, *workloads]:  # all compile at once, untimed
+        for setup, engine in engines.items():
+            engine.submit(**request(setup, workload, 4))
+        for engine in engines.values():
+            engine.seconds()
+    rows = []
+    for workload in workloads:
+        wholes: dict[Setup, list[float]] = {setup: [] for setup in engines}
+        prefills: dict[Setup, list[float]] = {setup: [] for setup in engines}
+        for turn, setup in itertools.product(range(max(5, *map(waves, engines))), engines):
+            if turn < waves(setup):
+                wholes[setup].append(wave(setup, workload, workload.new))
+            prefills[setup].append(wave(setup, workload, 1))
+        for setup in engines:
+            prefill, whole = statistics.median(prefills[setup]), statistics.median(wholes[setup])
+            rows.append(Row(setup.backend, setup.mode, workload.name, prefill, (whole - prefill) / (workload.new - 1)))
+    return rows

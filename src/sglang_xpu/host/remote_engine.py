@@ -1,0 +1,57 @@
+"""A real engine in a process of its own, whose requests are timed there. A process can hold only one engine."""
+
+import multiprocessing
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+
+class RemoteEngine:
+    """Creating one only starts its imports. It takes no device memory before `start`."""
+
+    def __init__(self, label: str) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.label = label
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs,))
+        self._process.start()
+        theirs.close()
+
+    def start(self, **options: Any) -> None:
+        """Begins `sglang.Engine(**options)`, and returns at once."""
+        self._pipe.send(options)
+
+    def submit(self, **request: Any) -> None:
+        """Queues `Engine.generate(**request)`."""
+        self._pipe.send(request)
+
+    def seconds(self) -> float:
+        """How long the oldest request still unanswered took."""
+        try:
+            return float(self._pipe.recv())
+        except (EOFError, ConnectionResetError):
+            raise RuntimeError(f"The engine for {self.label} stopped. Its log is above.") from None
+
+    def stop(self) -> None:
+        self._pipe.close()
+
+    def wait(self) -> None:
+        self._process.join()
+
+
+def _serve(pipe: Connection) -> None:
+    from sglang.srt.entrypoints.engine import Engine
+
+    engine = None
+    try:
+        engine = Engine(**pipe.recv())
+        while True:
+            request = pipe.recv()
+            start = time.perf_counter()
+            engine.generate(**request)
+            pipe.send(time.perf_counter() - start)
+    except (EOFError, ConnectionError):
+        pass  # told to stop
+    finally:
+        if engine:
+            engine.shutdown()

@@ -1,0 +1,29 @@
+"""Runs each of the rig's hooks as soon as its module has loaded, in every process. SGLang's files stay unedited."""
+
+import importlib.abc
+import importlib.util
+import sys
+
+from xpu_branches import HOOKS
+
+
+class AfterImport(importlib.abc.MetaPathFinder):
+    def find_spec(self, name, path, target=None):
+        if (hook := HOOKS.pop(name, None)) is None:
+            return None
+        spec = importlib.util.find_spec(name)
+        HOOKS[name] = hook
+        if spec is None:
+            return None
+        load = spec.loader.exec_module
+
+        def load_and_hook(module):
+            load(module)
+            if module.__name__ == name:
+                hook(module)
+
+        spec.loader.exec_module = load_and_hook
+        return spec
+
+
+sys.meta_path.insert(0, AfterImport())
