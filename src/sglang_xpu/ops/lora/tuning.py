@@ -40,6 +40,7 @@ _MATRIX_SPACE = {
     "shrink_warps": WARPS,
     "COLUMNS": (32, 64, 128, 256),
     "repeats": (1, 2, 4, 8),
+    "STAGES": (1, 2, 3),
     "expand_warps": WARPS,
 }
 
@@ -47,7 +48,7 @@ _MATRIX_SPACE = {
 GROUPED = Tiles(
     "lora.linear:grouped",
     {"ROWS": 16, "RANKS": 16, "splits": 4, "DEPTH": 64, "shrink_warps": 4, "COLUMNS": 64, "repeats": 4}
-    | {"expand_warps": 4, "descriptors": False},
+    | {"STAGES": 1, "expand_warps": 4, "descriptors": False},
     space=_MATRIX_SPACE,
     cuda={"RANKS": 32, "splits": 8, "DEPTH": 256, "COLUMNS": 128, "repeats": 1},
 )
@@ -56,7 +57,7 @@ GROUPED = Tiles(
 PREFILL = Tiles(
     "lora.linear:prefill",
     {"ROWS": 32, "RANKS": 64, "splits": 1, "DEPTH": 64, "shrink_warps": 4, "COLUMNS": 64, "repeats": 8}
-    | {"expand_warps": 8, "descriptors": True},
+    | {"STAGES": 1, "expand_warps": 8, "descriptors": True},
     space=_MATRIX_SPACE | {"ROWS": (32, 64, 128), "descriptors": (False, True)},
     cuda={"ROWS": 64, "splits": 4, "DEPTH": 128, "COLUMNS": 128, "repeats": 4, "expand_warps": 4, "descriptors": False},
 )
