@@ -1,0 +1,74 @@
+"""Every field of peft's LoraConfig, by what it means for serving."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sglang_xpu.adapters.refusal import MERGE, Refusal
+
+HONOURED = {
+    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform"),
+}
+
+INERT = {
+    # Records of origin.
+    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
+    # Training only, or how the base model is stored.
+    *("inference_mode", "lora_dropout", "runtime_config", "fan_in_fan_out", "layers_pattern"),
+    # Whatever these do shows in the tensors: trained biases, and a tied copy of the embedding's factors.
+    *("bias", "ensure_weight_tying"),
+    # Details of an initialisation, or of an option that is refused.
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+    *("megatron_core", "qalora_group_size"),
+}
+
+_NO_MERGE = "It cannot be merged either: serve it with peft, or train a plain LoRA adapter."
+
+REFUSED = {
+    "use_dora": f"DoRA rescales the base weights. {MERGE}",
+    "alora_invocation_tokens": f"aLoRA acts only after its invocation tokens. {_NO_MERGE}",
+    "arrow_config": f"Arrow routes each token between adapters. {_NO_MERGE}",
+    "lora_bias": f"the pool has no room for a bias on lora_B. {MERGE}",
+    "modules_to_save": f"whole modules are replaced, and those are shared by all requests. {MERGE}",
+    "trainable_token_indices": f"trainable tokens replace rows of the base model's embedding. {MERGE}",
+    "layer_replication": f"it adds layers to the model. {MERGE}",
+    "use_qalora": "QA-LoRA pools the inputs of lora_A. Serve it with peft, or train a plain LoRA adapter.",
+    "use_bdlora": f"BD-LoRA stores block-diagonal factors. {MERGE}",
+    "kasa_config": f"KaSA truncates the base weights. {MERGE}",
+    "velora_config": f"VeLoRA saves tensors besides the two factors. {MERGE}",
+    "monteclora_config": f"MonteCLoRA saves a sampler besides the two factors. {MERGE}",
+    "megatron_config": f"its factors follow Megatron's layers. {MERGE}",
+}
+
+# The initialisations that leave the base weights as they were.
+_PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+# Those that peft can undo when it saves.
+_CONVERTIBLE_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
+
+
+def check_fields(config: Mapping[str, Any]) -> None:
+    """Refuses a configuration that switches on anything but a plain low-rank update."""
+    if str(config.get("peft_type")).upper().removeprefix("PEFTTYPE.") != "LORA":
+        raise Refusal(f"peft_type is {config.get('peft_type')!r}, and only 'LORA' is served. {MERGE}")
+    for field, value in config.items():
+        if not value or field in HONOURED or field in INERT:
+            continue
+        if field in REFUSED:
+            raise Refusal(f"{field} is set: {REFUSED[field]}")
+        raise Refusal(
+            f"{field!r} is set, and is no option that we know. If it does not change what the adapter computes, "
+            f"remove it from the adapter's configuration. Otherwise: {MERGE}"
+        )
+    _check_initialisation(config.get("init_lora_weights"))
+
+
+def _check_initialisation(init: Any) -> None:
+    if init is None or isinstance(init, bool) or str(init).lower() in _PLAIN_INITS:
+        return
+    if str(init).lower().startswith(_CONVERTIBLE_INITS):
+        raise Refusal(
+            f"init_lora_weights is {init!r}, which changed the base weights. Save it as plain LoRA with "
+            f"save_pretrained(..., path_initial_model_for_weight_conversion=...). Or: {MERGE}"
+        )
+    effect = "changed" if init == "loftq" else "we do not know and may have changed"
+    raise Refusal(f"init_lora_weights is {init!r}, which {effect} the base weights. {MERGE}")

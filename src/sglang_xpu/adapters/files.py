@@ -1,0 +1,49 @@
+"""Reads the folder that peft's save_pretrained() writes."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import load_file
+
+from sglang_xpu.adapters.refusal import Refusal
+
+CONFIG = "adapter_config.json"
+ADDED_TOKENS = "added_tokens.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # peft too prefers the first
+
+
+class Saved(NamedTuple):
+    config: Any
+    tensors: dict[str, torch.Tensor]  # may be mapped from the file
+    added_tokens: Any
+
+
+def read_folder(folder: Path) -> Saved:
+    if not (folder / CONFIG).is_file():
+        raise Refusal(f"{folder} has no {CONFIG}. Give the folder that peft's save_pretrained() wrote.")
+    added_tokens = _read_json(folder / ADDED_TOKENS) if (folder / ADDED_TOKENS).is_file() else None
+    return Saved(_read_json(folder / CONFIG), _read_weights(folder), added_tokens)
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise Refusal(f"{path} cannot be read as JSON ({error}). Correct it, or save the adapter again.") from error
+
+
+def _read_weights(folder: Path) -> dict[str, torch.Tensor]:
+    path = next((folder / name for name in WEIGHTS if (folder / name).is_file()), None)
+    if path is None:
+        raise Refusal(f"{folder} has neither {' nor '.join(WEIGHTS)}. Copy or download the whole adapter.")
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception as error:  # the unpickler raises nearly anything on a damaged file
+        raise Refusal(
+            f"{path} is truncated, damaged or not a file of tensors ({type(error).__name__}). "
+            "Copy or download it again; after git clone, run git lfs pull."
+        ) from error

@@ -1,0 +1,97 @@
+"""Accounts for every tensor of an adapter."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+
+from sglang_xpu.adapters.experts import expert_updates
+from sglang_xpu.adapters.layout import Layout, SavedWeight, canonical
+from sglang_xpu.adapters.options import Options
+from sglang_xpu.adapters.refusal import MERGE, Refusal
+from sglang_xpu.adapters.update import Update
+
+# A live model's state_dict() still has the adapter's name, "default", in its keys.
+_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:embedding_)?(?P<side>[AB])(?:\.default)?(?:\.weight)?")
+_BASE_COPY = re.compile(r"(?P<module>(?:.+\.)?(?:embed_tokens|lm_head))(?:\.base_layer)?\.weight")
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_COMPARED_ROWS = 2048
+
+
+def read_updates(tensors: Mapping[str, torch.Tensor], options: Options, layout: Layout) -> list[Update]:
+    updates, experts = [], {}
+    for module, (a, b) in _factors(tensors, layout).items():
+        if "experts" in module.split("."):
+            experts[module] = (a, b)
+        elif options.targets(module):
+            updates.append(options.update(module, a, b))
+        else:
+            raise Refusal(
+                f"it has factors for {module}, which target_modules, exclude_modules and layers_to_transform leave "
+                "out. Use the configuration that was saved with these weights."
+            )
+    return updates + expert_updates(experts, options, layout)
+
+
+def _factors(tensors: Mapping[str, torch.Tensor], layout: Layout) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    sides: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor) or tensor.dtype not in _DTYPES:
+            found = tensor.dtype if isinstance(tensor, torch.Tensor) else type(tensor).__name__
+            raise Refusal(f"{key} holds {found}. Save the adapter in float32, float16 or bfloat16.")
+        name = key.removeprefix("base_model.model.")
+        if match := _FACTOR.fullmatch(name):
+            if match["side"] in sides[match["module"]]:
+                raise Refusal(f"it has two lora_{match['side']} for {match['module']}. Save one adapter at a time.")
+            sides[match["module"]][match["side"]] = tensor.detach()
+        elif match := _BASE_COPY.fullmatch(name):
+            _check_base_copy(match["module"], tensor.detach(), layout)
+        else:
+            what = "a trained bias (the option `bias`)" if name.endswith(".bias") else "not a LoRA factor"
+            raise Refusal(f"the tensor {key} is {what}. {MERGE}")
+    if not sides:
+        raise Refusal("it has no LoRA factors. Save it again, after gathering the weights if training was sharded.")
+    for module, pair in sides.items():
+        if missing := {"A", "B"} - pair.keys():
+            raise Refusal(f"{module} has no lora_{missing.pop()}. Save the adapter again.")
+    return {module: (pair["A"], pair["B"]) for module, pair in sides.items()}
+
+
+def _check_base_copy(module: str, saved: torch.Tensor, layout: Layout) -> None:
+    """peft saves the embeddings beside their factors, and loads them over the base model's. So they must not differ."""
+    place = layout.find(module)
+    if place is None and layout.elsewhere(module):
+        return
+    if place is None or place.target.base is None:
+        raise Refusal(
+            f"it carries its own {module}, which cannot be compared with this model's. If training left that weight "
+            f"alone, save the adapter with save_embedding_layers=False. Otherwise: {MERGE}"
+        )
+    sizes = [place.outputs, place.target.inputs]
+    expected = sizes if canonical(module) == "lm_head" else sizes[::-1]
+    if list(saved.shape) != expected:
+        raise Refusal(
+            f"its {module} has shape {list(saved.shape)} and the model's {expected}: the vocabulary was resized, "
+            f"or the base model is another. {MERGE}"
+        )
+    if not _equal_but_for_rounding(saved, place.target.base):
+        raise Refusal(
+            f"it carries its own {module}, which differs from the model's: that weight was trained, "
+            f"or the base model is another. {MERGE}"
+        )
+
+
+def _equal_but_for_rounding(saved: torch.Tensor, base: SavedWeight) -> bool:
+    """Training and serving may each have rounded the checkpoint to a type of their own."""
+    formats = [torch.finfo(saved.dtype), torch.finfo(base.rows.dtype)]
+    relative = max(item.eps for item in formats)
+    absolute = max(item.eps * item.tiny for item in formats)
+    saved = saved[base.start : base.start + len(base.rows)]
+    for theirs, ours in zip(saved.split(_COMPARED_ROWS), base.rows.split(_COMPARED_ROWS), strict=True):
+        theirs, ours = theirs.cpu(), ours.cpu()
+        if not torch.equal(theirs.to(ours.dtype), ours) and not torch.allclose(
+            theirs.float(), ours.float(), rtol=relative, atol=absolute
+        ):
+            return False
+    return True
