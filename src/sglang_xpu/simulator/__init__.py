@@ -1,0 +1,47 @@
+"""Two Intel GPUs, imitated on the CPU. docs/simulator.md says what is imitated and what is not."""
+
+import functools
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from sglang_xpu.simulator.cards import A770, B580, imitate
+
+__all__ = ["A770", "B580", "NOTICE", "environment", "imitate", "install"]
+
+NOTICE = "sglang-xpu: SIMULATING two Intel GPUs on the CPU. No GPU is used, and timings say nothing about one."
+
+_STARTUP = str(Path(__file__).with_name("startup"))
+
+
+def environment(base: Mapping[str, str]) -> dict[str, str]:
+    """`base`, changed so that every Python started under it installs the simulator when it imports torch."""
+    others = [entry for entry in base.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", _STARTUP)]
+    return {
+        **base,
+        "PYTHONPATH": os.pathsep.join([_STARTUP, *others]),
+        "TRITON_INTERPRET": "1",
+        "TORCHDYNAMO_DISABLE": "1",
+        "CUDA_VISIBLE_DEVICES": "",  # SGLang would prefer a real NVIDIA card to ours
+    }
+
+
+def install() -> None:
+    """Simulates from now on, in this process and in those that it starts."""
+    import torch  # noqa: F401  (under `environment`, this import is what installs us)
+
+    _install_once()
+
+
+@functools.cache
+def _install_once() -> None:
+    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
+        raise RuntimeError("The simulator must be installed before Triton is imported.")
+    os.environ.update(environment(os.environ))
+
+    from sglang_xpu.simulator import kernels, runtime, tensors
+
+    runtime.install()
+    kernels.install()
+    tensors.install()

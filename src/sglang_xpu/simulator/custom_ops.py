@@ -1,0 +1,33 @@
+"""Operators written in Python. Torch's dispatcher sees only CPU tensors, so we keep the XPU's implementations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_BY_PRIORITY = ("XPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "")
+
+_implementations: dict[str, dict[str, Callable[..., Any]]] = {}
+
+
+def for_xpu(function: Any) -> Callable[..., Any] | None:
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        found = _implementations.get(function._qualified_op_name)
+    elif isinstance(function, torch._ops.OpOverload):
+        found = _implementations.get(function.name())
+    else:
+        return None
+    return next((found[key] for key in _BY_PRIORITY if key in found), None) if found else None
+
+
+def install() -> None:
+    register = torch.library.Library.impl
+
+    def register_and_keep(library: Any, op: Any, function: Any, dispatch_key: str = "", **options: Any) -> None:
+        register(library, op, function, dispatch_key, **options)
+        name = op if isinstance(op, str) else op.name()
+        name = name if "::" in name else f"{library.ns}::{name}"
+        if not name.startswith(("aten::", "prims::")):
+            _implementations.setdefault(name, {})[dispatch_key or library.dispatch_key] = function
+
+    torch.library.Library.impl = register_and_keep  # type: ignore[method-assign, assignment]

@@ -1,0 +1,122 @@
+"""`torch.xpu`, `torch.accelerator` and `torch.distributed`, answering for the imitated cards."""
+
+import dataclasses
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed
+
+from sglang_xpu.simulator import cards, graphs, memory, streams
+
+_pools = itertools.count(1)
+
+
+def _index(device: Any = None) -> int:
+    place = memory.place_named("xpu" if device is None else device)
+    if place == memory.HOST:
+        raise ValueError(f"Expected a xpu device, but got: {device}")
+    return place
+
+
+def _properties(device: Any = None) -> cards.Card:
+    return dataclasses.replace(cards.fitted, uuid=f"00000000-0000-0000-0000-{_index(device):012}")
+
+
+def _exchange_device(device: Any) -> int:
+    before = cards.selected.index
+    if device != -1:  # torch's way to say "leave it"
+        cards.selected.index = _index(device)
+    return before
+
+
+def _set_device(device: Any) -> None:
+    _exchange_device(device)
+
+
+def _synchronize(device: Any = None) -> None:
+    graphs.refuse("torch.xpu.synchronize")
+
+
+def _always(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+def _storage_at(address: int, device: torch.device, size: int) -> torch.UntypedStorage:
+    place = memory.place_named(device)
+    storage = graphs.storage_at(address, device if place == memory.HOST else torch.device("cpu"), size)
+    storage.__dict__["simulated_place"] = place
+    return storage
+
+
+class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch._C.Generator)
+
+
+class Generator(torch.Generator, metaclass=_AnyGenerator):
+    def __new__(cls, device: Any = "cpu") -> Any:
+        return torch._C.Generator(device if memory.place_named(device) == memory.HOST else "cpu")
+
+
+def _over_gloo(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(function).bind(*args, **kwargs).arguments
+        return function(**given | {"backend": "gloo", "device_id": None})
+
+    return call
+
+
+_SHARED = {
+    "is_available": _always(True),
+    "device_count": _always(cards.COUNT),
+    "current_stream": streams.current_stream,
+    "set_stream": streams.set_stream,
+    "synchronize": _synchronize,
+    "empty_cache": _always(None),
+    "reset_peak_memory_stats": _always(None),
+    "memory_stats": lambda device=None: {},
+    **dict.fromkeys(["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"], _always(0)),
+}
+_XPU = {
+    "current_device": _index,
+    "set_device": _set_device,
+    "_exchange_device": _exchange_device,
+    "_maybe_exchange_device": _exchange_device,
+    "get_device_properties": _properties,
+    "get_device_name": lambda device=None: _properties(device).name,
+    "get_device_capability": lambda device=None: dataclasses.asdict(_properties(device)),
+    "mem_get_info": lambda device=None: (_properties(device).total_memory,) * 2,
+    "is_bf16_supported": _always(True),
+    "init": _always(None),
+    "manual_seed": _always(None),  # the cards draw from the host's generator
+    "manual_seed_all": _always(None),
+    "get_rng_state": lambda device="xpu": torch.get_rng_state(),
+    "set_rng_state": lambda state, device="xpu": torch.set_rng_state(state),
+    "Stream": streams.Stream,
+    "Event": streams.Event,
+    "XPUGraph": graphs.XPUGraph,
+    "graph_pool_handle": lambda: (0, next(_pools)),
+    "is_current_stream_capturing": lambda: graphs.capturing() is not None,
+}
+_ACCELERATOR = {
+    "current_accelerator": _always(torch.device("xpu")),
+    "current_device_index": _index,
+    "set_device_index": _set_device,
+    "empty_host_cache": _always(None),
+}
+
+
+def install() -> None:
+    vars(torch.xpu).update(_SHARED | _XPU)
+    vars(torch.accelerator).update(_SHARED | _ACCELERATOR)
+    module_of = torch.get_device_module
+    vars(torch).update(get_device_module=lambda device=None: module_of(device or "xpu"), Generator=Generator)
+    vars(torch._C).update(_construct_storage_from_data_pointer=_storage_at)
+    torch.Tensor.record_stream = _always(None)  # type: ignore[method-assign]
+    for name in ("init_process_group", "new_group"):
+        setattr(torch.distributed, name, _over_gloo(getattr(torch.distributed, name)))

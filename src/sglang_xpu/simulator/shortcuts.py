@@ -1,0 +1,120 @@
+"""Speed. The interpreter spends most of its time building types and broadcasting, not on a kernel's arithmetic.
+
+The common cases go straight to numpy here; anything else takes Triton's own way, which the tests compare them with.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+_ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
+_COMPARISONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "eq": np.equal}
+_NUMBERS = {"int32": np.int32, "int64": np.int64, "fp32": np.float32}
+
+_layouts: dict[tuple[str, tuple[int, ...] | None], dict[str, Any]] = {}
+
+
+def _layout(dtype: Any, shape: tuple[int, ...] | None) -> dict[str, Any]:
+    """The attributes that every tensor of this type has."""
+    layout = _layouts.get((dtype.name, shape))
+    if layout is None:
+        layout = _layouts[dtype.name, shape] = {
+            "type": tl.block_type(dtype, list(shape)) if shape else dtype,
+            "dtype": dtype,
+            "shape": tl.tuple([tl.constexpr(size) for size in shape or ()]),
+            "numel": tl.constexpr(math.prod(shape or ())),
+            "sizes": shape,
+        }
+    return layout
+
+
+def _initialise(tensor: Any, handle: Any, type: Any) -> None:
+    sizes = tuple(map(int, type.shape)) if type.is_block() else None
+    tensor.__dict__.update(_layout(type.scalar, sizes), handle=handle)
+
+
+def _tensor(values: np.ndarray, dtype: Any, block: Any) -> Any:
+    tensor = object.__new__(tl.tensor)
+    tensor.__dict__.update(_layout(dtype, values.shape if block else None), handle=TensorHandle(values, dtype))
+    return tensor
+
+
+def _operator(function: Any, general: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    compares, adds = function in _COMPARISONS.values(), function is np.add
+
+    def apply(left: Any, right: Any, **kwargs: Any) -> Any:
+        dtype, block, values = left.dtype, left.sizes, left.handle.data
+        if type(right) is tl.tensor:
+            kind, other, block = right.dtype.name, right.handle.data, block or right.sizes
+        elif type(right) is int and -(2**31) <= right < 2**31:
+            kind, other = dtype.name if dtype.name in _NUMBERS else "int32", right
+        elif type(right) is float and dtype.name == "fp32":
+            kind, other = "fp32", right
+        else:
+            return general(left, right, **kwargs)
+        if adds and type(dtype) is tl.pointer_type and kind in ("int32", "int64"):
+            offsets = np.multiply(other, max(1, dtype.element_ty.itemsize), dtype=np.int64)
+            return _tensor(values + offsets.view(np.uint64), dtype, block)
+        if {kind, dtype.name} == {"int32", "int64"}:
+            dtype = tl.int64
+        elif kind != dtype.name or kind not in _NUMBERS:
+            return general(left, right, **kwargs)
+        number = _NUMBERS[dtype.name]
+        values, other = np.asarray(values, number), np.asarray(other, number)
+        result = function(other, values) if reflected else function(values, other)
+        return _tensor(result, tl.int1 if compares else dtype, block)
+
+    return apply
+
+
+def _and(general: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(left: Any, right: Any, **kwargs: Any) -> Any:
+        if type(right) is tl.tensor and left.dtype.name == right.dtype.name == "int1":
+            return _tensor(left.handle.data & right.handle.data, tl.int1, left.sizes or right.sizes)
+        return general(left, right, **kwargs)
+
+    return apply
+
+
+def _subscript(general: Callable[..., Any]) -> Callable[..., Any]:
+    whole = slice(None)
+
+    def apply(tensor: Any, index: Any, **kwargs: Any) -> Any:
+        if tensor.sizes and type(index) is tuple and all(item is None or item == whole for item in index):
+            return _tensor(tensor.handle.data[index], tensor.dtype, True)
+        return general(tensor, index, **kwargs)
+
+    return apply
+
+
+def install() -> None:
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # only a debug build reports it
+    interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
+    TensorHandle.__post_init__ = lambda handle: None
+    tl.tensor.__init__ = _initialise
+    for name, function in (_ARITHMETIC | _COMPARISONS).items():
+        setattr(tl.tensor, f"__{name}__", _operator(function, getattr(tl.tensor, f"__{name}__")))
+    for name, function in _ARITHMETIC.items():
+        setattr(tl.tensor, f"__r{name}__", _operator(function, getattr(tl.tensor, f"__r{name}__"), reflected=True))
+    tl.tensor.__and__ = _and(tl.tensor.__and__)
+    tl.tensor.__getitem__ = _subscript(tl.tensor.__getitem__)
+
+
+def _by_name(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    known: dict[str, Any] = {}
+
+    @functools.wraps(function)
+    def cached(dtype: Any) -> Any:
+        if dtype.name not in known:
+            known[dtype.name] = function(dtype)
+        return known[dtype.name]
+
+    return cached

@@ -1,0 +1,231 @@
+"""Runs torch's functions for "xpu" tensors on the CPU, under a real device's rules about where operands may live."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext, _device_constructors
+
+from sglang_xpu.simulator import cards, custom_ops, graphs, memory
+from sglang_xpu.simulator.memory import HOST, name_of, place_of, storage_of, tensors_in
+
+Function = Callable[..., Any]
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+_CPU = torch.device("cpu")
+_DEVICES = [torch.device("xpu", index) for index in range(cards.COUNT)]
+_CONSTRUCTORS = _device_constructors()
+_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+
+
+def _methods(names: str) -> list[Any]:
+    members = [getattr(Tensor, name) for name in names.split()]
+    return [member if callable(member) else member.__get__ for member in members]
+
+
+# These read metadata or make a view, so there is nothing to check or to mark.
+_PLAIN = {torch.device, torch._has_compatible_shallow_copy_type, torch._C._nn._parse_to, Tensor.data.__set__}  # type: ignore[attr-defined]
+_PLAIN.update(_methods("shape dtype ndim size stride dim numel data_ptr is_contiguous element_size __len__"))
+_PLAIN.update(_methods("is_cuda is_meta requires_grad untyped_storage storage_offset is_floating_point __hash__"))
+_PLAIN.update(_methods("view view_as expand expand_as unsqueeze squeeze transpose t permute detach data is_set_to"))
+
+_INDEXING = {Tensor.__getitem__, Tensor.__setitem__, Tensor.index_put_, Tensor.index_put}
+_SHAPED_BY_ANOTHER = {Tensor.reshape_as, Tensor.resize_as_, Tensor.tensor_split, torch.tensor_split}
+
+
+class Simulation(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _PLAIN:
+            return func(*args, **kwargs)
+        if answer := _ANSWERS.get(func):
+            return answer(func, *args, **kwargs)
+        if func in _CONSTRUCTORS or "device" in kwargs or "pin_memory" in kwargs:
+            return _create(func, args, dict(kwargs))
+        operands = tensors_in((*args, *kwargs.values()))
+        places = [place_of(operand) for operand in operands]
+        if max(places, default=HOST) == HOST:
+            return func(*args, **kwargs)
+        if implementation := custom_ops.for_xpu(func):
+            with self:
+                return implementation(*args, **kwargs)
+        return _run(func, args, kwargs, operands, _agree(func, args, operands, places))
+
+
+def _agree(func: Function, args: Arguments, operands: list[Tensor], places: list[int]) -> int:
+    """The place of the result, if the operands' places can go together."""
+    if graphs.capturing() and func in (Tensor.__getitem__, Tensor.__setitem__):
+        parts = args[1] if isinstance(args[1], tuple) else args[1:2]
+        if any(isinstance(part, list) for part in parts):
+            graphs.refuse("Uploading a list of indices")
+    if min(places) == max(places):
+        return places[0]
+    if func in _SHAPED_BY_ANOTHER:
+        return places[0]
+    if func is torch._foreach_copy_:
+        graphs.note_transfer(operands, blocking=len(args) < 3 or not args[2])
+        return places[0]
+    if func in _INDEXING:
+        graphs.note_transfer([operand for operand in operands if operand.ndim], blocking=True)
+        indices = [index for index in tensors_in(args[1:2]) if index.ndim]
+        if not indices:  # slices and numbers only: a view, or a copy into one
+            return places[0]
+        for index in indices:
+            if place_of(index) not in (HOST, places[0]):
+                raise RuntimeError(
+                    f"indices should be either on cpu or on the same device as the indexed tensor "
+                    f"({name_of(places[0])}), but got {name_of(place_of(index))}"
+                )
+        operands = [operands[0], *tensors_in(args[2:])]
+    # A host tensor with no dimensions is a number, which any device takes.
+    found = {place_of(operand) for operand in operands if operand.ndim or place_of(operand) != HOST}
+    if len(found) > 1:
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{name_of(max(found))} and {name_of(min(found))}! (in {getattr(func, '__name__', func)})"
+        )
+    return max(found)
+
+
+def _run(func: Function, args: Arguments, kwargs: Keywords, operands: list[Tensor], place: int) -> Any:
+    result = graphs.on_device(func, args, kwargs)
+    if place != HOST:
+        for tensor in tensors_in((result,)):
+            if place_of(tensor) != HOST or not any(storage_of(tensor) is storage_of(other) for other in operands):
+                memory.put(tensor, place)
+    return result
+
+
+def _create(func: Function, args: Arguments, kwargs: Keywords) -> Any:
+    """A function that may be told on which device to put its result."""
+    operands = tensors_in((*args, *kwargs.values()))
+    device = kwargs.get("device")
+    if device is None and func in _CONSTRUCTORS and torch._C._len_torch_function_stack():
+        default = torch._C._get_function_stack_at(0)  # `with torch.device(...)` always goes to the bottom
+        device = default.device if isinstance(default, DeviceContext) else None
+    source = args[0] if args and isinstance(args[0], Tensor) else kwargs.get("out")
+    if device is not None:
+        place = memory.place_named(device)
+    elif source is not None and (func not in _CONSTRUCTORS or func in _FROM_DATA or "out" in kwargs):
+        place = place_of(source)
+    else:
+        place = HOST
+    pinned = kwargs.pop("pin_memory", False)
+    if place == HOST:
+        if func in _FROM_DATA and any(place_of(operand) != HOST for operand in operands):
+            graphs.refuse("A copy to the host")
+            return func(*args, **kwargs).clone()
+        result = func(*args, **kwargs)
+        return memory.pin(result) if pinned else result
+    if pinned:
+        raise RuntimeError("Only dense CPU tensors can be pinned")
+    kwargs["device"] = _CPU
+    if func in _FROM_DATA and (source is None or func is Tensor.new_tensor or place_of(source) != place):
+        graphs.refuse("A blocking copy from the host")
+        return _run(Tensor.clone, (func(*args, **kwargs),), {}, [], place)
+    return _run(memory.zeros if func is torch.zeros and not graphs.capturing() else func, args, kwargs, [], place)
+
+
+def _to(func: Function, tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
+    target = args[0] if args else kwargs.get("other", kwargs.get("tensor"))
+    if isinstance(target, int):
+        args = (_DEVICES[cards.checked(target)], *args[1:])
+    if isinstance(kwargs.get("device"), int):
+        kwargs["device"] = _DEVICES[cards.checked(kwargs["device"])]
+    device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
+    origin = place = place_of(tensor)
+    if isinstance(target, Tensor):
+        place = place_of(target)
+    elif device is not None:
+        place = memory.place_named(device)
+    options = {"device": device if place == HOST else _CPU, "dtype": dtype, "copy": copy or place != origin}
+    if layout is not None:
+        options["memory_format"] = layout
+    if place == origin == HOST:
+        return tensor.to(**options)
+    if place == HOST:
+        graphs.refuse("A copy to the host")
+        return tensor.to(**options)
+    graphs.note_transfer([tensor], blocking=not non_blocking)
+    return _run(Tensor.to, (tensor,), options, [], place)
+
+
+def _xpu(func: Function, tensor: Tensor, device: Any = None, non_blocking: bool = False) -> Tensor:
+    return _to(func, tensor, "xpu" if device is None else device, non_blocking=non_blocking)
+
+
+def _numpy(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("force"):
+        tensor = _to(func, tensor, _CPU)
+    if place_of(tensor) != HOST:
+        raise TypeError(
+            f"can't convert {name_of(place_of(tensor))} device type tensor to numpy. "
+            "Use Tensor.cpu() to copy the tensor to host memory first."
+        )
+    return func(tensor, *args, **kwargs)
+
+
+def _tolist(func: Function, tensor: Tensor) -> Any:
+    if place_of(tensor) != HOST:
+        graphs.refuse("Tensor.tolist")
+    return func(tensor)
+
+
+def _pin(func: Function, tensor: Tensor, device: Any = None) -> Tensor:
+    if place_of(tensor) != HOST:
+        raise RuntimeError("Only dense CPU tensors can be pinned")
+    return tensor if memory.is_pinned(tensor) else memory.pin(tensor.clone())
+
+
+def _repr(func: Function, tensor: Tensor, **kwargs: Any) -> str:
+    text = func(tensor, **kwargs)
+    return text if place_of(tensor) == HOST else f"{text[:-1]}, device='{name_of(place_of(tensor))}')"
+
+
+def _copy(func: Function, target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+    operands = tensors_in((target, source))
+    places = {place_of(operand) for operand in operands}
+    if places == {HOST}:
+        return func(target, source)
+    graphs.note_transfer(operands, blocking=not non_blocking)
+    return graphs.on_device(func, (target, source), {})
+
+
+def _if_on_device(value: Callable[[int], Any]) -> Function:
+    return lambda func, tensor: func(tensor) if (place := place_of(tensor)) == HOST else value(place)
+
+
+_ANSWERS: dict[Any, Function] = {
+    Tensor.device.__get__: _if_on_device(_DEVICES.__getitem__),  # type: ignore[attr-defined]
+    Tensor.is_xpu.__get__: _if_on_device(lambda place: True),  # type: ignore[attr-defined]
+    Tensor.is_cpu.__get__: _if_on_device(lambda place: False),  # type: ignore[attr-defined]
+    Tensor.get_device: _if_on_device(int),
+    Tensor.to: _to,
+    Tensor.type_as: _to,
+    Tensor.cpu: lambda func, tensor, **kwargs: _to(func, tensor, _CPU, **kwargs),
+    Tensor.xpu: _xpu,
+    Tensor.copy_: _copy,
+    Tensor.numpy: _numpy,
+    Tensor.__array__: _numpy,
+    Tensor.tolist: _tolist,
+    Tensor.__repr__: _repr,
+    Tensor.pin_memory: _pin,
+    Tensor.is_pinned: lambda func, tensor, device=None: memory.is_pinned(tensor),
+}
+
+
+def install() -> None:
+    """A mode holds for one thread, so each new thread enters its own."""
+    begin = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+    def begin_simulating(thread: threading.Thread) -> None:
+        with Simulation():
+            begin(thread)
+
+    threading.Thread._bootstrap_inner = begin_simulating  # type: ignore[attr-defined]
+    custom_ops.install()
+    Simulation().__enter__()

@@ -1,0 +1,64 @@
+"""Every test runs on the simulator, or on the NVIDIA rig if SGLANG_XPU_DEVICE=cuda."""
+
+import os
+import tempfile
+import zlib
+
+import hypothesis
+import pytest
+
+from sglang_xpu import simulator
+from tests.harness import rig
+
+_scratch = tempfile.TemporaryDirectory(prefix="sglang-xpu-tests-")
+os.environ.update(rig.SETTINGS)
+if "PYTEST_XDIST_WORKER" not in os.environ:  # workers share their controller's
+    os.environ["XDG_CACHE_HOME"] = _scratch.name
+if not rig.ON_GPU:
+    simulator.install()
+rig.SESSION_ENVIRONMENT.update(os.environ)
+
+hypothesis.settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the long tests")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: long, so run only with --full")
+    config.addinivalue_line("markers", "gpu: needs the NVIDIA rig")
+    config.addinivalue_line("markers", "simulator: needs the simulator")
+
+
+def pytest_report_header():
+    return "sglang-xpu: on the NVIDIA rig" if rig.ON_GPU else simulator.NOTICE
+
+
+def pytest_collection_modifyitems(config, items):
+    unmet = {
+        "full": not config.getoption("--full") and "needs --full",
+        "gpu": not rig.ON_GPU and "needs the NVIDIA rig",
+        "simulator": rig.ON_GPU and "needs the simulator",
+    }
+    for item in items:
+        for mark, reason in unmet.items():
+            if reason and item.get_closest_marker(mark):
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_unconfigure():
+    _scratch.cleanup()
+
+
+@pytest.fixture(scope="session")
+def device():
+    return rig.DEVICE
+
+
+@pytest.fixture(autouse=True)
+def _seeded(request):
+    import torch
+
+    torch.manual_seed(zlib.crc32(request.node.nodeid.encode()))

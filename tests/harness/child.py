@@ -1,0 +1,145 @@
+"""Runs functions in a process that has SGLang imported, and leaves nothing of it behind.
+
+    pytest -> fork server (imports SGLang once) -> keeper -> child -> SGLang's workers
+
+A failing worker sends SIGQUIT to its parent, or to whoever adopted it. The keeper adopts them all, so it stops there.
+"""
+
+import contextlib
+import ctypes
+import functools
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.forkserver
+import os
+import signal
+import tempfile
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import dill
+import psutil
+
+from tests.harness import rig
+
+ROOT = str(Path(__file__).parents[2])
+PR_SET_CHILD_SUBREAPER = 36
+PATIENCE_SECONDS = 600
+LOG_TAIL = 12_000
+
+
+class EngineError(RuntimeError):
+    """The child raised or died. The text has its traceback and the end of its log; `cause` has the exception."""
+
+    cause = None
+
+
+@functools.cache
+def _fork_server():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.harness.preload"])
+    path = os.pathsep.join(filter(None, [rig.SESSION_ENVIRONMENT.get("PYTHONPATH"), ROOT]))
+    with mock.patch.dict(os.environ, rig.SESSION_ENVIRONMENT | {"PYTHONPATH": path}, clear=True):
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
+class Child:
+    """With `fresh`, a new interpreter that has imported nothing: slow, but `env` is there before SGLang's import."""
+
+    def __init__(self, env=None, fresh=False):
+        context = multiprocessing.get_context("spawn") if fresh else _fork_server()
+        self._log = Path(tempfile.mkdtemp(dir=rig.scratch())) / "log"
+        self._log.touch()
+        self._pipe, theirs = context.Pipe()
+        environment = {**os.environ, **(env or {})}
+        self._keeper = context.Process(target=_keep, args=(theirs, self._log, environment))
+        self._keeper.start()
+        theirs.close()
+
+    @property
+    def log(self):
+        """All that the child and its workers have printed."""
+        return self._log.read_text(errors="replace")
+
+    def call(self, function, *args, **kwargs):
+        try:
+            self._pipe.send_bytes(dill.dumps((function, args, kwargs)))
+            if not self._pipe.poll(PATIENCE_SECONDS):
+                raise self._error(f"No answer in {PATIENCE_SECONDS} s.")
+            value, failure = dill.loads(self._pipe.recv_bytes())
+        except (EOFError, ConnectionError):
+            raise self._error("The engine's process died.") from None
+        if failure:
+            error = self._error(failure)
+            with contextlib.suppress(Exception):  # not every exception can be rebuilt
+                error.cause = dill.loads(value)
+            raise error
+        return value
+
+    def _error(self, what):
+        return EngineError(f"{what}\n--- log ---\n{self.log[-LOG_TAIL:]}")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._pipe.close()
+        self._keeper.terminate()
+        self._keeper.join()
+        print(self.log)  # pytest shows it if the test fails
+
+
+def in_child(function, *args, env=None, fresh=False):
+    """What `function(*args)` returns in a process of its own, which may import SGLang at no cost."""
+    with Child(env, fresh) as child:
+        return child.call(function, *args)
+
+
+def _keep(pipe, log, environment):
+    os.setsid()
+    if ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError("This system cannot adopt orphans.")
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ.update(environment)
+    child = multiprocessing.get_context("fork").Process(target=_answer, args=(pipe,))
+    child.start()
+    pipe.close()
+    signal.signal(signal.SIGQUIT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: _end_all())
+    # Its workers hold the child's sentinel open, so we watch the process itself.
+    while child.is_alive() and multiprocessing.parent_process().is_alive():
+        multiprocessing.connection.wait([child.sentinel], 0.1)
+    _end_all()
+
+
+def _end_all():
+    while left := psutil.Process().children(recursive=True):
+        for process in left:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        with contextlib.suppress(ChildProcessError):
+            os.wait()
+    os._exit(0)
+
+
+def _answer(pipe):
+    while True:
+        try:
+            request = pipe.recv_bytes()
+        except EOFError:
+            os._exit(0)
+        try:
+            function, args, kwargs = dill.loads(request)
+            reply = dill.dumps((function(*args, **kwargs), None))
+        except BaseException as error:  # SystemExit too: that is how a launch is refused
+            reply = dill.dumps((_pickled(error), traceback.format_exc()))
+        pipe.send_bytes(reply)
+
+
+def _pickled(error):
+    with contextlib.suppress(Exception):
+        return dill.dumps(error)

@@ -1,0 +1,101 @@
+"""A real `sglang.Engine`, run in a child process and driven from the test."""
+
+import collections
+import contextlib
+import dataclasses
+import os
+
+from tests.harness import inside, reference, rig
+from tests.harness.child import Child
+
+DEFAULTS = {
+    "dtype": rig.DTYPE,
+    "skip_tokenizer_init": True,
+    "max_total_tokens": 2048,
+    "max_running_requests": 8,
+    "mem_fraction_static": 0.5,  # engines share the rig's GPU; what they take is set by max_total_tokens
+    "random_seed": 0,
+    "log_level": "info",
+    "cuda_graph_backend_decode": "disabled",
+    "cuda_graph_backend_prefill": "disabled",
+}
+GRAPHS = {"cuda_graph_backend_decode": "full", "cuda_graph_bs_decode": [2, 4]}
+
+
+@dataclasses.dataclass
+class Ran:
+    """What the first worker ran. A graph's replay runs no Python, so its kernels and ops count only at capture."""
+
+    kernels: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+    ops: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+    replays: int = 0
+
+
+class Engine:
+    """Has every method of `sglang.Engine`, and these."""
+
+    def __init__(self, child, model, adapters):
+        self._child = child
+        self.model = model
+        self.adapters = adapters
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: self._child.call(inside.method, name, args, kwargs)
+
+    @property
+    def log(self):
+        return self._child.log
+
+    def call(self, function, *args):
+        """`function(engine, *args)`, in the child."""
+        return self._child.call(inside.with_engine, function, *args)
+
+    def in_workers(self, function):
+        """`function(scheduler)` in each worker, by rank."""
+        return self._child.call(inside.in_workers, function)
+
+    def since_launch(self):
+        counts = self.in_workers(inside.counts)[0]
+        return Ran(counts["kernels"], counts["ops"], counts["graphs"]["replays"])
+
+    @contextlib.contextmanager
+    def recording(self):
+        """Yields a `Ran`, filled in when the block ends."""
+        before, ran = self.since_launch(), Ran()
+        yield ran
+        after = self.since_launch()
+        ran.kernels, ran.ops = after.kernels - before.kernels, after.ops - before.ops
+        ran.replays = after.replays - before.replays
+
+    def compare(self, names, prompts=None, new_tokens=3, adapters=None, score_prompt=True, model=None, **sampling):
+        """Serves one batch, a request for each adapter's name (None for the base), and scores it with transformers.
+
+        `adapters` and `model` give the reference other folders than those that the engine was launched with.
+        """
+        prompts = prompts or [reference.prompt(5 + 3 * row, seed=row) for row in range(len(names))]
+        outputs = self.generate(
+            input_ids=prompts,
+            lora_path=list(names) if any(names) else None,
+            sampling_params={"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True} | sampling,
+            return_logprob=True,
+            logprob_start_len=0 if score_prompt else -1,
+        )
+        folders = [name and (self.adapters | (adapters or {}))[name] for name in names]
+        return self._child.call(reference.compare, model or self.model, folders, prompts, outputs)
+
+
+@contextlib.contextmanager
+def serve(model, *, adapters=None, setup=None, env=None, graphs=False, fresh=False, **options):
+    """Launches an engine. An option set to None is left to SGLang.
+
+    `setup()` runs before the launch, and what it changes holds in the workers too. With `fresh`, SGLang is imported
+    anew under `env` and spawns its workers, as it does for a user.
+    """
+    adapters = {name: os.fspath(folder) for name, folder in (adapters or {}).items()}
+    lora = {"enable_lora": True, "lora_paths": adapters} if adapters else {}
+    options = DEFAULTS | (GRAPHS if graphs else {}) | lora | {"model_path": os.fspath(model)} | options
+    with Child(env, fresh) as child:
+        child.call(inside.launch, setup, {name: value for name, value in options.items() if value is not None}, fresh)
+        yield Engine(child, os.fspath(model), adapters)

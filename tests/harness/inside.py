@@ -1,0 +1,124 @@
+"""The harness's other half: what runs in the child, and in SGLang's workers."""
+
+import collections
+import dataclasses
+import functools
+import multiprocessing
+import os
+import tempfile
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import dill
+
+from tests.harness import cold_cuda, rig
+
+engine = None
+_set_up = False
+
+ran = {"kernels": collections.Counter(), "ops": collections.Counter(), "graphs": collections.Counter()}
+_kept_open = []
+
+
+def launch(setup, options, fresh):
+    global engine, _set_up
+    if setup:
+        setup()
+    _set_up = True
+    from sglang.srt.entrypoints.engine import Engine
+
+    choose = multiprocessing.set_start_method
+
+    def choose_fork(method, force):
+        choose("fork" if not fresh and (not rig.ON_GPU or cold_cuda.can_fork()) else method, force)
+        print("harness: workers start by", multiprocessing.get_start_method(), flush=True)
+
+    Engine.run_scheduler_process_func = staticmethod(functools.partial(_work, dill.dumps(setup)))
+    with mock.patch.object(multiprocessing, "set_start_method", choose_fork):
+        engine = Engine(**options)
+
+
+def _work(setup, *args, **kwargs):
+    cold_cuda.warm_up()
+    if not _set_up and (function := dill.loads(setup)):  # a spawned worker inherits nothing
+        function()
+    from sglang.srt.managers import scheduler
+
+    _count()
+    scheduler.Scheduler.handle_rpc_request = _taking_functions(scheduler.Scheduler.handle_rpc_request)
+    scheduler.run_scheduler_process(*args, **kwargs)
+
+
+def _count():
+    from sglang_xpu import device, providers
+    from sglang_xpu.ops import launch
+
+    def counted(function, kind, name):
+        @functools.wraps(function)
+        def call(*args, **kwargs):
+            ran[kind][name] += 1
+            return function(*args, **kwargs)
+
+        return call
+
+    def count_launch(item):
+        ran["kernels"][item.kernel.name] += 1
+        item.run()
+
+    choose = providers.choice
+
+    @device.planned
+    def counting_choice(name):
+        chosen = choose(name)
+        return chosen if chosen.run is None else dataclasses.replace(chosen, run=counted(chosen.run, "ops", name))
+
+    providers.choice = counting_choice
+    device.replan()
+    _kept_open.append(launch.intercept(count_launch))
+    _kept_open[-1].__enter__()
+    graph = device.module().CUDAGraph if rig.ON_GPU else device.module().XPUGraph
+    graph.replay = counted(graph.replay, "graphs", "replays")
+
+
+def _taking_functions(handle):
+    """SGLang's own call to every scheduler, made to carry our functions too."""
+
+    def handle_ours_too(scheduler, request):
+        from sglang.srt.managers.io_struct import RpcReqOutput
+
+        if request.method != "harness":
+            return handle(scheduler, request)
+        folder = Path(request.parameters["folder"])
+        try:
+            reply = dill.dumps((dill.loads((folder / "function").read_bytes())(scheduler), None))
+        except BaseException:
+            reply = dill.dumps((None, traceback.format_exc()))
+        (folder / f"{os.getpid()}.reply").write_bytes(reply)
+        scheduler.tp_group.barrier()
+        return RpcReqOutput(success=True, message="")
+
+    return handle_ours_too
+
+
+def in_workers(function):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "function").write_bytes(dill.dumps(function))
+        engine.collective_rpc("harness", folder=folder)
+        files = [Path(folder, f"{pid}.reply") for pid in engine.get_all_child_pids()]
+        replies = [dill.loads(file.read_bytes()) for file in files if file.exists()]
+    if failures := [failure for _, failure in replies if failure]:
+        raise RuntimeError(f"In a worker:\n{failures[0]}")
+    return [value for value, _ in replies]
+
+
+def with_engine(function, *args):
+    return function(engine, *args)
+
+
+def method(name, args, kwargs):
+    return getattr(engine, name)(*args, **kwargs)
+
+
+def counts(scheduler):
+    return ran
