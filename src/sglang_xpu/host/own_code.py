@@ -19,16 +19,23 @@ def keeps(name: str) -> bool:
     return providers.by_hand(name) == "sglang" and _has_code(name)
 
 
+def by_wheel() -> set[str]:
+    """The ops for which SGLang calls Intel's wheel, and so never reaches us."""
+    return set() if stand_in.installed() else stand_in.ops()
+
+
 class OwnCode:
     @hookimpl
     def sglang_xpu_offer(self, op: Op, device: Device) -> Offer:
-        if op.name in stand_in.ops():
-            if not stand_in.installed():
-                return Offer("sglang", priority=25)  # SGLang calls Intel's wheel, and never reaches ours
-        elif _has_code(op.family):
+        if op.name in by_wheel():
+            return Offer("sglang", priority=25)
+        if op.name not in stand_in.ops() and _has_code(op.family):
             return Offer("sglang", priority=0)
         return Offer("sglang", declined="SGLang needs Intel's sgl_kernel for it", priority=0)
 
 
 def offer() -> None:
     providers.add(OwnCode(), "sglang")
+    for name in by_wheel():
+        for provider in "triton", "torch":
+            providers.reject(name, provider, "SGLang calls Intel's sgl_kernel for it")

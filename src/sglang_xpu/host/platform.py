@@ -35,17 +35,17 @@ class Plugin:
 
 
 def _summary(server_args: Any) -> str:
+    """What is to serve each family. Workers warn where their device or the self-check overrules it."""
     from sglang_xpu import ops, providers
+    from sglang_xpu.host import own_code
 
-    served: dict[str, list[str]] = {}
-    for family in dict.fromkeys(op.family for op in ops.declared().values()):
-        wheel = not stand_in.installed() and family in {name.partition(".")[0] for name in stand_in.ops()}
-        served.setdefault(providers.by_hand(family) or ("sgl_kernel" if wheel else "triton"), []).append(family)
-    parts = [f"{provider} for {', '.join(families)}" for provider, families in served.items()]
-    wheel_use = "a stand-in for sgl_kernel" if stand_in.installed() else "Intel's sgl_kernel"
-    return "; ".join(
-        [f"device {settings.device_kind()}", f"LoRA back end {server_args.lora_backend}", wheel_use, *parts]
-    )
+    served: dict[str, dict[str, None]] = {}
+    for name, op in ops.declared().items():
+        provider = "Intel's sgl_kernel" if name in own_code.by_wheel() else providers.by_hand(name) or "triton"
+        served.setdefault(provider, {})[op.family] = None
+    parts = [f"device {settings.device_kind()}", f"LoRA back end {server_args.lora_backend}"]
+    parts += ["a stand-in for sgl_kernel"] * stand_in.installed()
+    return "; ".join(parts + [f"{provider} for {', '.join(families)}" for provider, families in served.items()])
 
 
 class XpuPlatform(Plugin, XpuSRTPlatform):

@@ -39,7 +39,7 @@ def store_kv(
 
 
 @planned
-def _plan(width: int, k_strides: tuple[int, int], v_strides: tuple[int, int]) -> tuple[Binding, int, int]:
+def _plan(width: int, k_strides: tuple[int, ...], v_strides: tuple[int, ...]) -> tuple[Binding, int, int]:
     if k_strides[1] != 1 or v_strides[1] != 1:
         raise ValueError(f"Rows of k and v must be contiguous, but the strides are {k_strides} and {v_strides}.")
     tiles = block(TILES, width)
