@@ -20,10 +20,10 @@ executing fastapi gguf httpcore2 httpx2 interegular ipython ipython-pygments-lex
 jsonschema-specifications loguru matplotlib-inline meteorjson msgspec openai opentelemetry-api parso partial-json-parser
 peft pexpect prompt-toolkit ptyprocess pure-eval pybase64 pydantic pydantic-core python-multipart pyzmq referencing
 rpds-py setproctitle sniffio stack-data starlette traitlets transformers truststore typing-inspection uvicorn watchfiles
-wcwidth xgrammar zstandard
+wcwidth xgrammar zstandard addict cache-dit diffusers importlib-metadata
 """
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in (17, 24, 26, 27, 28))]
-LEFT_OUT = ("__pycache__", "multimodal_gen")
+LEFT_OUT = ("__pycache__", "multimodal_gen/test", "multimodal_gen/apps")
 
 
 def _wanted(member: tarfile.TarInfo) -> tarfile.TarInfo | None:

@@ -9,6 +9,7 @@ ON_XPU = (
     "sglang.kernels.fused_op",
     "sglang.kernels.ops.sampling.renorm",
     "sglang.srt.layers.activation",
+    "sglang.srt.layers.attention.linear.gdn_backend",
     "sglang.srt.layers.dual_gemm",
     "sglang.srt.layers.layernorm",
     "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe",
