@@ -1,0 +1,68 @@
+"""Every declared op against its reference."""
+
+import dataclasses
+
+import pytest
+
+from sglang_xpu import device as devices
+from sglang_xpu import ops
+from sglang_xpu.ops import launch
+from sglang_xpu.ops.compare import Mismatch, compare
+from sglang_xpu.ops.models import MODELS
+
+OPS = list(ops.declared().values())
+EDGES = [pytest.param(op, case, id=f"{op.name} {case.name}") for op in OPS for case in op.edges]
+EACH_OP = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+
+
+def tiles_of(family, op):
+    """This device, planned for as one of `family`."""
+    imagined = devices.FAMILIES[family]
+    if reason := op.declines(imagined):
+        pytest.skip(reason)
+    return devices.assume(dataclasses.replace(imagined, kind=devices.current().kind))
+
+
+@pytest.mark.parametrize(("op", "case"), EDGES)
+def test_the_kernels_agree_with_the_reference(op, case, device):
+    assert compare(op, case, op.triton, device) <= 1
+
+
+@pytest.mark.parametrize(("op", "case"), EDGES)
+def test_the_fallback_agrees_with_the_reference(op, case, device):
+    assert compare(op, case, op.torch, device) <= 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", devices.FAMILIES)
+@pytest.mark.parametrize(("op", "case"), EDGES)
+def test_every_family_s_tiles_give_the_right_values(op, case, family, device):
+    with tiles_of(family, op):
+        assert compare(op, case, op.triton, device) <= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", devices.FAMILIES)
+@pytest.mark.parametrize(
+    ("op", "model"),
+    [pytest.param(op, model, id=f"{op.name} {model.name}") for op in OPS for model in MODELS if list(op.shapes(model))],
+)
+def test_real_models_shapes(op, model, family, device):
+    with tiles_of(family, op):
+        for case in op.shapes(model):
+            compare(op, case, op.triton, device)  # compiles, through Triton's own launch
+            assert compare(op, case, op.triton, device) <= 1
+
+
+@EACH_OP
+def test_a_kernel_that_never_runs_is_caught(op, device):
+    dropped = []
+    with launch.intercept(dropped.append), pytest.raises(Mismatch):
+        for case in op.edges:
+            compare(op, case, op.triton, device)
+    assert dropped
+
+
+@EACH_OP
+def test_a_real_model_uses_each_op(op):
+    assert any(list(op.shapes(model)) for model in MODELS)
