@@ -6,6 +6,7 @@ SGLang imports this module on every machine, so until we know that we are wanted
 from sglang_xpu import device, settings
 
 SUPPORTED_SGLANG = "1.0.1"
+DIFFUSION_FAMILIES = ("attention", "dit")  # the ops that only `host.diffusion` calls
 
 _PLATFORMS = {"xpu": "XpuPlatform", "cuda": "CudaPlatform"}
 

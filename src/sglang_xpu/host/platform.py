@@ -10,7 +10,7 @@ from sglang.srt.platforms.device_mixin import DeviceCapability
 from sglang.srt.platforms.xpu import XpuSRTPlatform
 
 from sglang_xpu import __version__, settings
-from sglang_xpu.host import SUPPORTED_SGLANG, ledger, stand_in
+from sglang_xpu.host import DIFFUSION_FAMILIES, SUPPORTED_SGLANG, ledger, stand_in
 
 logger = logging.getLogger("sglang_xpu")
 
@@ -41,6 +41,8 @@ def _summary(server_args: Any) -> str:
 
     served: dict[str, dict[str, None]] = {}
     for name, op in ops.declared().items():
+        if op.family in DIFFUSION_FAMILIES:
+            continue
         provider = "Intel's sgl_kernel" if name in own_code.by_wheel() else providers.by_hand(name) or "triton"
         served.setdefault(provider, {})[op.family] = None
     parts = [f"device {settings.device_kind()}", f"LoRA back end {server_args.lora_backend}"]

@@ -33,6 +33,11 @@ class Model:
     gdn_state_dtype: torch.dtype = torch.float32
     mrope_sections: tuple[int, ...] = ()
     mrope_interleaved: bool = False
+    dit_hidden: int = 0  # these five are a diffusion transformer's
+    dit_intermediate: int = 0
+    dit_heads: int = 0
+    dit_head_size: int = 0
+    dit_rotary: int = 0
 
 
 # fmt: off
@@ -54,6 +59,10 @@ MODELS = (
         "Qwen3.5-4B", torch.bfloat16, hidden=2560, intermediate=9216, heads=16, kv_heads=4, head_size=256,
         rotary=64, vocab=248320, norm_shift=1.0, head_norm=True, gdn_key_heads=16, gdn_value_heads=32,
         gdn_key_size=128, gdn_value_size=128, gdn_conv_width=4, mrope_sections=(11, 11, 10), mrope_interleaved=True,
+    ),
+    Model(
+        "MiniMax-H3", torch.bfloat16, hidden=0, intermediate=0, heads=0, kv_heads=0, head_size=0, rotary=0, vocab=0,
+        dit_hidden=5376, dit_intermediate=14336, dit_heads=56, dit_head_size=128, dit_rotary=96,
     ),
 )
 # fmt: on

@@ -21,7 +21,8 @@ def _build(make: Maker, tokens: int, width: int, queries: int, skip_every: int =
 
 def _shapes(model: Model, tokens: int = 5) -> Iterator[Case]:
     width, queries = model.kv_heads * model.head_size, model.heads * model.head_size
-    yield case(_build, model.dtype, tokens=tokens, width=width, queries=queries)
+    if width:
+        yield case(_build, model.dtype, tokens=tokens, width=width, queries=queries)
 
 
 OPS = (

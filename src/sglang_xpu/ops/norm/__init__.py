@@ -22,13 +22,15 @@ def _add_rms(make: Maker, tokens: int, width: int, **rest: Any) -> dict[str, Any
 
 
 def _rms_shapes(model: Model, tokens: int = 5) -> Iterator[Case]:
-    yield case(_rms, model.dtype, tokens=tokens, width=model.hidden, shift=model.norm_shift)
+    if model.hidden:
+        yield case(_rms, model.dtype, tokens=tokens, width=model.hidden, shift=model.norm_shift)
     if model.head_norm:
         yield case(_rms, model.dtype, tokens=tokens * model.heads, width=model.head_size, shift=model.norm_shift)
 
 
 def _add_rms_shapes(model: Model, tokens: int = 5) -> Iterator[Case]:
-    yield case(_add_rms, model.dtype, tokens=tokens, width=model.hidden, shift=model.norm_shift)
+    if model.hidden:
+        yield case(_add_rms, model.dtype, tokens=tokens, width=model.hidden, shift=model.norm_shift)
 
 
 def _work(x: Tensor, residual: Tensor | None = None, **_: Any) -> Work:

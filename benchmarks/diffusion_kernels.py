@@ -1,0 +1,104 @@
+"""Attention and the fusions at MiniMax H3's shapes, in bfloat16: python -m benchmarks.diffusion_kernels"""
+
+import argparse
+import functools
+import json
+import statistics
+import time
+from pathlib import Path
+
+import torch
+import triton
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from sglang_xpu import device, ops, settings
+from sglang_xpu.bench import timing
+
+HIDDEN, INTERMEDIATE, HEADS, HEAD_SIZE, ROTARY = 5376, 14336, 56, 128, 96
+ROWS = (4096, 37_700, 109_100)  # the last two are 5 s and 15 s of 1344 x 768
+PEERS = {
+    "cuda": {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION},
+    "xpu": {"onednn": SDPBackend.OVERRIDEABLE},
+}
+
+
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device=settings.device_kind())
+
+
+def in_turns(calls, rounds, repeats=1):
+    """Median seconds by name. The calls alternate, because a long one heats the device for the next."""
+    found = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            device.module().synchronize()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            device.module().synchronize()
+            found[name].append((time.perf_counter() - start) / repeats)
+    return {name: statistics.median(times) for name, times in found.items()}
+
+
+def attention(heads, rows):
+    """On views of one projection. The peers get the same views."""
+    op = ops.declared()["attention.packed"]
+    q, k, v = normal(rows, 3, heads, HEAD_SIZE).unbind(1)
+    bounds = torch.tensor([0, rows, rows], dtype=torch.int32, device=q.device)
+
+    def peer(backend):
+        with sdpa_kernel(backend):
+            return ops.declared()["attention.dense"].torch(q[None], k[None], v[None], HEAD_SIZE**-0.5, False)[0]
+
+    calls = {"ours": lambda: op.triton(q, k, v, bounds, None, HEAD_SIZE**-0.5, False)}
+    calls |= {name: functools.partial(peer, backend) for name, backend in PEERS[settings.device_kind()].items()}
+    ours, theirs, *_ = (call() for call in calls.values())
+    flops = 4 * heads * rows**2 * HEAD_SIZE
+    taken = in_turns(calls, rounds=3, repeats=max(int(1e13 / flops), 1))
+    error = float((ours - theirs).float().norm() / theirs.float().norm())
+    return {"heads": heads, "rows": rows, "error": error} | {name: flops / 1e12 / t for name, t in taken.items()}
+
+
+def fusion_arguments(rows, heads=HEADS):
+    q, k, _ = normal(rows, 3, heads, HEAD_SIZE).unbind(1)
+    shift, scale, gate, *_ = normal(6, 6 * HIDDEN).chunk(6, 1)
+    x, index = normal(rows, HIDDEN), torch.arange(rows, device=q.device).lt(400).long() * 5
+    weights = {"q_weight": normal(HEAD_SIZE).sign(), "k_weight": normal(HEAD_SIZE).sign()}
+    norm = {"x": x, "weight": normal(HIDDEN), "eps": 1e-5, "shift": shift, "scale": scale, "index": index}
+    yield "dit.qk_norm_rope", f"{heads} heads", {"q": q, "k": k, "cos_sin": normal(rows, ROTARY), "eps": 1e-5} | weights
+    width = INTERMEDIATE * heads // HEADS
+    yield "dit.silu_mul", f"{width} wide", {"x": normal(rows, 2 * width), "in_place": True}
+    if heads == HEADS:  # tensor parallelism does not divide the rest
+        yield "dit.norm_modulate", "one rounding", norm | {"stepwise": False}
+        yield "dit.norm_modulate", "stepwise", norm | {"stepwise": True}
+        residual = {"x": x, "gate": gate, "update": normal(rows, HIDDEN), "index": index, "in_place": True}
+        yield "dit.gated_residual", "in place", residual
+
+
+def fusions(heads, rows, limits):
+    for name, form, arguments in fusion_arguments(rows, heads):
+        op = ops.declared()[name]
+        ours, eager = (timing.seconds([functools.partial(run, **arguments)]) for run in (op.triton, op.torch))
+        share = limits.floor(op.work(**arguments)) / ours
+        yield {"op": name, "form": form, "rows": rows, "us": ours * 1e6, "torch_us": eager * 1e6, "of_copy": share}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "diffusion_kernels.json")
+    parser.add_argument("--rows", type=int, nargs="+", default=ROWS, help="sequence lengths for attention")
+    args = parser.parse_args()
+    limits = timing.limits()
+    found = {"device": device.current().name, "torch": torch.__version__, "triton": triton.__version__}
+    found |= {
+        "copy_bytes_per_second": limits.bytes_per_second,
+        "matmul_tflops": limits.flops_per_second / 1e12,
+        "fusions": [row for heads in (HEADS, 14) for row in fusions(heads, ROWS[1], limits)],
+        "attention_tflops": [attention(heads, rows) for rows in args.rows for heads in (14, HEADS)],
+    }
+    print(*found["fusions"], *found["attention_tflops"], sep="\n")
+    args.output.write_text(json.dumps(found, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
