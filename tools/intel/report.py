@@ -1,0 +1,54 @@
+"""Verdicts as text: Markdown tables, for the terminal and the docs alike."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from tools.intel.verdict import Verdict
+
+MANUAL = Path(__file__).parents[2] / "docs/intel-compiler.md"
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (heading, ["---"] * len(heading), *rows))
+
+
+def by_kernel(verdicts: Iterable[Verdict], families: Sequence[str], label: Callable[[Verdict], str]) -> str:
+    """A row for each label and kernel, and a column for each family."""
+    groups: dict[tuple[str, str], list[Verdict]] = defaultdict(list)
+    for verdict in verdicts:
+        groups[label(verdict), f"`{verdict.use.variant.name}`"].append(verdict)
+    rows = (
+        (*key, *(_cell([verdict for verdict in group if verdict.use.family == family]) for family in families))
+        for key, group in groups.items()
+    )
+    return table(("Serves", "Kernel", *families), rows)
+
+
+def _cell(verdicts: list[Verdict]) -> str:
+    binaries = [verdict.binary for verdict in verdicts if verdict.binary]
+    if not verdicts or len(binaries) < len(verdicts):
+        return "**not built**" if verdicts else "-"
+    marks = ["DPAS"] * all(binary.dpas for binary in binaries) + ["2D"] * any(binary.block_loads for binary in binaries)
+    spill, registers = max(binary.spilled_bytes for binary in binaries), max(binary.registers for binary in binaries)
+    count = f" ({len(binaries)})" if len(binaries) > 1 else ""
+    return " ".join((f"{spill:,} / {registers}", *marks)) + count
+
+
+def line(verdict: Verdict) -> str:
+    """One build, with all that it takes to find its launch."""
+    use, binary = verdict.use, verdict.binary
+    outcome = verdict.failure or verdict.warning or " ".join(f"{key}={value}" for key, value in vars(binary).items())
+    level = "FAILED" if verdict.failure else "WARNING" if verdict.warning else "ok"
+    settings = " ".join(f"{key}={value}" for key, value in use.variant.settings.items())
+    return f"{level} {use.variant.name} on {use.family}: {outcome}\n    {use.op}: {use.call}\n    {settings}"
+
+
+def record(section: str, text: str) -> None:
+    """Replaces what stands between the manual's two marks for `section`."""
+    marks = rf"(<!-- {section} -->\n).*?(<!-- end -->)"
+    updated, found = re.subn(marks, lambda old: f"{old[1]}{text}\n{old[2]}", MANUAL.read_text(), flags=re.DOTALL)
+    if not found:
+        raise LookupError(f"{MANUAL} has no mark <!-- {section} -->.")
+    MANUAL.write_text(updated)
