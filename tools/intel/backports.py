@@ -1,7 +1,7 @@
 """What users' Triton (3.6 or later) accepts and Intel's 3.3 does not. Only worker.py imports this.
 
-Tensor descriptors are spelled as block pointers, which is how Intel's 3.6 lowers them. Here a descriptor must be used in
-the function that makes it, and is padded with zeros.
+Tensor descriptors are spelled as block pointers, which is how Intel's 3.6 lowers them. Here a descriptor must be used
+in the function that makes it, and is padded with zeros.
 """
 
 import ast
