@@ -36,7 +36,7 @@ class Sample:
             model = peft.get_peft_model(self.base(model) if self.base else model, peft.LoraConfig(**options))
             for name, weight in model.named_parameters():
                 if "lora_" in name:
-                    weight.data = (0.05 * torch.randn_like(weight)).to(self.dtype)
+                    weight.data = weight.data.normal_(std=0.05).to(self.dtype)
             model.save_pretrained(folder, **self.save)
         if self.damage:
             self.damage(folder)

@@ -80,6 +80,18 @@ def test_a_saved_embedding_may_be_rounded_differently_and_is_compared_by_shard()
         convert(CONFIG, factors("lm_head", 6) | {key: (1.05 * checkpoint).bfloat16()}, layout)
 
 
+def test_tied_factors_that_have_drifted_apart_are_refused():
+    base = SavedWeight(torch.randn(6, 4), start=0)
+    targets = [
+        Target("embed_tokens", "embed_tokens", 6, (4,), base=base),
+        Target("lm_head", "lm_head", 4, (6,), base=base),
+    ]
+    tensors = factors("embed_tokens", 4, inputs=6) | factors("lm_head", 6)
+    assert len(convert(CONFIG, tensors, Layout(targets, torch.float32)).factors) == 2
+    with pytest.raises(Refusal, match="ensure_weight_tying"):
+        convert(CONFIG | {"ensure_weight_tying": True}, tensors, Layout(targets, torch.float32))
+
+
 @pytest.mark.parametrize(
     ("field", "value"),
     [

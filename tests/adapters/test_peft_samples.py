@@ -31,7 +31,7 @@ def our_change(packed, target):
 
 def assert_same_as_peft(packed, layout, base, folder):
     before, after = (transformers.AutoModelForCausalLM.from_pretrained(base) for _ in range(2))
-    after = peft.PeftModel.from_pretrained(after, folder).merge_and_unload()
+    after = peft.PeftModel.from_pretrained(after, folder, torch_device="cpu").merge_and_unload()
     for target in layout.targets:
         names = [target.module.replace(target.kind, part) for part in PARTS.get(target.kind, [target.kind])]
         change = torch.cat([after.get_submodule(name).weight - before.get_submodule(name).weight for name in names])

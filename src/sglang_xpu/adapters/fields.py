@@ -7,7 +7,7 @@ from sglang_xpu.adapters.refusal import MERGE, Refusal
 
 HONOURED = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
-    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "ensure_weight_tying"),
 }
 
 INERT = {
@@ -15,8 +15,8 @@ INERT = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
     # Training only, or how the base model is stored.
     *("inference_mode", "lora_dropout", "runtime_config", "fan_in_fan_out", "layers_pattern"),
-    # Whatever these do shows in the tensors: trained biases, and a tied copy of the embedding's factors.
-    *("bias", "ensure_weight_tying"),
+    # Any bias that it trained is among the tensors, and is refused there.
+    "bias",
     # Details of an initialisation, or of an option that is refused.
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
     *("megatron_core", "qalora_group_size"),

@@ -27,7 +27,7 @@ class Options:
         self._stabilised = config.get("use_rslora")
         if self._stabilised not in (None, True, False):
             raise _malformed("use_rslora", self._stabilised, "true or false")
-        self._tied = bool(config.get("ensure_weight_tying"))
+        self.tied = bool(config.get("ensure_weight_tying"))
         everything = config.get("target_modules") in ("all-linear", "all")
         self._modules = (lambda name: True) if everything else _matcher(config, "target_modules")
         self._parameters = _matcher(config, "target_parameters")
@@ -54,7 +54,7 @@ class Options:
 
     def targets(self, name: str) -> bool:
         """Whether peft would adapt this module. It would drop the factors of any other."""
-        if self._parameters(f"{name}.weight") or (self._tied and name.endswith(("embed_tokens", "lm_head"))):
+        if self._parameters(f"{name}.weight") or (self.tied and name.endswith(("embed_tokens", "lm_head"))):
             return True
         in_layers = not self._layers or layer_of(name) in (None, *self._layers)
         return in_layers and self._modules(name) and not self._excluded(name)

@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy
 import torch
 
 from sglang_xpu.adapters.layout import Layout, Place, Target
@@ -43,7 +44,9 @@ def pack(updates: Sequence[Update], layout: Layout, max_rank: int | None) -> Pac
         )
     # The kernels apply this scale in float32. Only a module with another one has its b multiplied, and never enlarged.
     scale = max((update.scale for update in served), key=abs) or 1.0
-    factors = {target: _fuse(target, parts, widest.rank, scale, layout.dtype) for target, parts in placed.items()}
+    factors = _zeros(placed, widest.rank, layout.dtype) if placed else {}
+    for target, parts in placed.items():
+        _fill(*factors[target], parts, scale)
     return Packed(widest.rank, scale, factors)
 
 
@@ -51,14 +54,13 @@ def _place(update: Update, layout: Layout) -> Place | None:
     place = layout.find(update.name)
     if place is None:
         # Training on text leaves the b of a vision tower at zero, and such an update does nothing.
-        if layout.elsewhere(update.name) or (not update.b.any() and update.a.isfinite().all()):
+        if layout.elsewhere(update.name) or (not update.b.any() and _finite(update.a)):
             return None
         raise Refusal(
             f"it adapts {update.name}, which this model lacks or SGLang cannot apply LoRA to. "
             f"{OTHER_MODEL} If not: {MERGE}"
         )
-    experts = [place.target.experts] if place.target.experts else []
-    expected = [*experts, update.rank, place.target.inputs], [*experts, place.outputs, update.rank]
+    expected = _shapes(place.target, update.rank, place.outputs, update.rank)
     found = list(update.a.shape), list(update.b.shape)
     if found != expected:
         raise Refusal(
@@ -68,31 +70,39 @@ def _place(update: Update, layout: Layout) -> Place | None:
     return place
 
 
-def _fuse(
-    target: Target, parts: list[tuple[Update, Place]], rank: int, scale: float, dtype: torch.dtype
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _zeros(targets: Iterable[Target], rank: int, dtype: torch.dtype) -> dict[Target, tuple[torch.Tensor, torch.Tensor]]:
+    shapes = {target: _shapes(target, len(target.widths) * rank, sum(target.widths), rank) for target in targets}
+    sizes = [math.prod(shape) for pair in shapes.values() for shape in pair]
+    # Page faults are most of a load's time. numpy asks for huge pages, and one block lets it have them.
+    block = torch.from_numpy(numpy.zeros(sum(sizes) * dtype.itemsize, numpy.uint8)).view(dtype)
+    pieces = iter(block.split(sizes))
+    return {target: (next(pieces).view(a), next(pieces).view(b)) for target, (a, b) in shapes.items()}
+
+
+def _shapes(target: Target, rows: int, outputs: int, rank: int) -> tuple[list[int], list[int]]:
+    experts = [target.experts] if target.experts else []
+    return [*experts, rows, target.inputs], [*experts, outputs, rank]
+
+
+def _fill(a: torch.Tensor, b: torch.Tensor, parts: list[tuple[Update, Place]], scale: float) -> None:
     slices = [index for _, place in parts for index in range(place.first, place.last)]
     if len(slices) != len(set(slices)):
-        names = " and ".join(update.name for update, _ in parts)
-        raise Refusal(f"{names} overlap in {target.module}. Save one adapter at a time.")
-    full = len(slices) == len(target.widths) and all(update.rank == rank for update, _ in parts)
-    allocate = torch.empty if full else torch.zeros
-    experts = [target.experts] if target.experts else []
-    a = allocate(*experts, len(target.widths) * rank, target.inputs, dtype=dtype, device="cpu")
-    b = allocate(*experts, sum(target.widths), rank, dtype=dtype, device="cpu")
+        raise Refusal(f"{' and '.join(update.name for update, _ in parts)} overlap. Save one adapter at a time.")
+    rank = b.shape[-1]
     for update, place in parts:
         for index in range(place.first, place.last):
-            _copy(a.narrow(-2, index * rank, update.rank), update.a, update.name)
-        rows = b.narrow(-2, sum(target.widths[: place.first]), place.outputs).narrow(-1, 0, update.rank)
-        _copy(rows, update.b if update.scale == scale else update.b.float() * (update.scale / scale), update.name)
-    return a, b
-
-
-def _copy(destination: torch.Tensor, factor: torch.Tensor, name: str) -> None:
-    destination.copy_(factor)
-    # A sum is the cheapest pass that no NaN or infinity survives. It can also overflow, hence the second look.
-    if math.isfinite(destination.sum().item()) or destination.isfinite().all():
+            a[..., index * rank : index * rank + update.rank, :] = update.a
+        start = sum(place.target.widths[: place.first])
+        rescaled = update.b if update.scale == scale else update.b.float() * (update.scale / scale)
+        b[..., start : start + place.outputs, : update.rank] = rescaled
+    if _finite(a) and _finite(b):
         return
-    if factor.isfinite().all():
-        raise Refusal(f"the factors of {name} are too large for {destination.dtype}. Serve with --dtype bfloat16.")
-    raise Refusal(f"the factors of {name} hold NaN or infinity. Training diverged: use an earlier checkpoint.")
+    for update, _ in parts:
+        if not (_finite(update.a) and _finite(update.b)):
+            raise Refusal(f"{update.name} has NaN or infinity in it. Training diverged: use an earlier checkpoint.")
+    raise Refusal(f"the factors of {place.target.module} are too large for {a.dtype}. Serve with --dtype bfloat16.")
+
+
+def _finite(factor: torch.Tensor) -> bool:
+    # A sum is the cheapest pass that no NaN or infinity survives. It can also overflow, hence the second look.
+    return math.isfinite(factor.sum().item()) or bool(factor.isfinite().all())

@@ -31,6 +31,8 @@ def read_updates(tensors: Mapping[str, torch.Tensor], options: Options, layout: 
                 f"it has factors for {module}, which target_modules, exclude_modules and layers_to_transform leave "
                 "out. Use the configuration that was saved with these weights."
             )
+    if options.tied:
+        _check_tying(updates, layout)
     return updates + expert_updates(experts, options, layout)
 
 
@@ -56,6 +58,20 @@ def _factors(tensors: Mapping[str, torch.Tensor], layout: Layout) -> dict[str, t
         if missing := {"A", "B"} - pair.keys():
             raise Refusal(f"{module} has no lora_{missing.pop()}. Save the adapter again.")
     return {module: (pair["A"], pair["B"]) for module, pair in sides.items()}
+
+
+def _check_tying(updates: list[Update], layout: Layout) -> None:
+    """On a tied model peft gives lm_head the embedding's factors, transposed, whatever the file says."""
+    bases = [target.base.rows for target in layout.targets if target.base]
+    named = {canonical(update.name): update for update in updates}
+    embedding, head = named.get("embed_tokens"), named.get("lm_head")
+    if len(bases) != 2 or bases[0].data_ptr() != bases[1].data_ptr() or not (embedding or head):
+        return
+    if not (embedding and head and torch.equal(head.a, embedding.b.T) and torch.equal(head.b, embedding.a.T)):
+        raise Refusal(
+            "ensure_weight_tying is set, but the factors of lm_head are not those of embed_tokens. "
+            "To serve them as they were saved, set it to false."
+        )
 
 
 def _check_base_copy(module: str, saved: torch.Tensor, layout: Layout) -> None:
