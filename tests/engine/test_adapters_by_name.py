@@ -1,0 +1,78 @@
+"""The names that /v1/models lists get what they name."""
+
+import shutil
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from tests.engine.openai_routes import post
+from tests.harness import TOLERANCE, models, reference, serve
+
+PROMPT = [5, 9, 14, 7]
+TEXT = " ".join(f"w{token}" for token in PROMPT)
+GREEDY = {"max_tokens": 1, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    model = shutil.copytree(models.llama(), tmp_path_factory.mktemp("named") / "model")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{token}": token for token in range(256)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2", chat_template=template)
+    tokenizer.save_pretrained(model)
+    adapters = {name: models.adapter(models.llama(), seed, std=0.1) for seed, name in enumerate(["poet", "default"])}
+    options = {"max_device_loras": 2, "max_host_loras": 2, "lora_backend": "torch_native"}
+    with serve(model, adapters=adapters, served_model_name="base", skip_tokenizer_init=False, **options) as engine:
+        yield engine
+
+
+@torch.no_grad()
+def best(engine, adapter):
+    """The likeliest next word and its logprob."""
+    logits = reference.load_network(engine.model, adapter)(torch.tensor([PROMPT])).logits
+    logprob, token = logits[0, -1].log_softmax(-1).max(0)
+    return f"w{token}", pytest.approx(logprob.item(), abs=TOLERANCE)
+
+
+def complete(engine, **body):
+    status, reply = post(engine, "/v1/completions", prompt=TEXT, logprobs=1, **GREEDY, **body)
+    assert status == 200, reply
+    return reply["choices"][0]["text"].strip(), reply["choices"][0]["logprobs"]["token_logprobs"][0]
+
+
+def test_every_listed_name_gets_its_own_model(engine):
+    listed = [card["id"] for card in post(engine, "/v1/models")[1]["data"]]
+    assert sorted(listed) == ["base", "default", "poet"]
+    assert len({best(engine, engine.adapters.get(name))[0] for name in listed}) == 3
+    for name in listed:
+        assert complete(engine, model=name) == best(engine, engine.adapters.get(name))
+
+
+def test_other_spellings_keep_their_meaning(engine):
+    assert complete(engine, model="base:poet") == best(engine, engine.adapters["poet"])
+    assert complete(engine) == best(engine, None)
+
+
+def test_chat(engine):
+    word, _ = best(engine, engine.adapters["poet"])
+    _, chat = post(engine, "/v1/chat/completions", model="poet", messages=[{"role": "user", "content": TEXT}], **GREEDY)
+    assert chat["choices"][0]["message"]["content"].strip() == word
+
+
+def test_responses(engine):
+    pytest.importorskip("openai_harmony")
+    for name in ("poet", "base"):
+        expected, _ = best(engine, engine.adapters.get(name))
+        _, reply = post(engine, "/v1/responses", model=name, input=TEXT, max_output_tokens=3, temperature=0)
+        assert reply["output"][0]["content"][0]["text"].split()[0] == expected
+
+
+def test_a_name_with_a_colon_and_one_that_the_host_has_evicted(engine):
+    late = models.adapter(models.llama(), seed=2, std=0.1)
+    complete(engine, model="default")
+    assert "poet" not in engine.load_lora_adapter("poet:v2", late).loaded_adapters
+    assert complete(engine, model="poet:v2") == best(engine, late)
+    assert complete(engine, model="poet") == best(engine, engine.adapters["poet"])
