@@ -123,7 +123,6 @@ def expand_tiles(layer: Layer, out_stride: int, splits: int, grouped: bool, rows
         ROWS=rows,
         RANKS=ranks,
         COLUMNS=tiles["COLUMNS"],
-        STAGES=tiles["STAGES"],
         num_warps=tiles["expand_warps"],
     )
     return Expand(launch, layer.blocks(span))

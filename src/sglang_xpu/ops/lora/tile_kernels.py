@@ -101,7 +101,6 @@ def lora_expand_tile(
     ROWS: tl.constexpr,
     RANKS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """out += scale * b low, with low summed over its splits. A program owns a tile by SPAN outputs."""
     entry = tiles + tl.program_id(0) * FIELDS
@@ -112,7 +111,7 @@ def lora_expand_tile(
     part, first, end = locate(tl.program_id(1), SPAN, END0, END1, END2, END3)
     partial, index = low + (position * (SPLITS * SLICES) + part) * MAX_RANK, tl.arange(0, RANKS)
     head = _summed(partial, live, index[None, :], rank, SLICES, MAX_RANK, SPLITS).to(b.dtype.element_ty)
-    for start in tl.range(first, tl.minimum(first + SPAN, end), COLUMNS, num_stages=STAGES):
+    for start in range(first, tl.minimum(first + SPAN, end), COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         target, b_columns = out + token * OUT_STRIDE + column, b + (slot * END3 + column) * MAX_RANK
         base = tl.load(target, live & (column < end), 0.0)

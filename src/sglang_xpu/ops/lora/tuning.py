@@ -22,15 +22,14 @@ ROWS = Tiles(
     "lora.linear:rows",
     {"tokens": 16, "overlap": False, "RANKS": 4, "DEPTH": 512, "shrink_warps": 4, "COLUMNS": 128, "expand_warps": 4},
     space={
-        "overlap": (False, True),
         "RANKS": (2, 4, 8, 16),
-        "DEPTH": (256, 512, 1024, 2048),
+        "DEPTH": (256, 512, 1024, 2048, 4096),
         "shrink_warps": WARPS,
         "COLUMNS": (64, 128, 256, 512),
         "expand_warps": WARPS,
     },
     dg2={"shrink_warps": 8, "expand_warps": 8},
-    cuda={"overlap": True, "DEPTH": 1024, "COLUMNS": 256},
+    cuda={"tokens": 8, "overlap": True, "DEPTH": 4096, "shrink_warps": 16, "COLUMNS": 256, "expand_warps": 8},
 )
 
 # The matrix kernels. The input is cut in `splits`, and a program of the expand writes `repeats` tiles.
@@ -40,7 +39,6 @@ _MATRIX_SPACE = {
     "shrink_warps": WARPS,
     "COLUMNS": (32, 64, 128, 256),
     "repeats": (1, 2, 4, 8),
-    "STAGES": (1, 2, 3),
     "expand_warps": WARPS,
 }
 
@@ -48,7 +46,7 @@ _MATRIX_SPACE = {
 GROUPED = Tiles(
     "lora.linear:grouped",
     {"ROWS": 16, "RANKS": 16, "splits": 4, "DEPTH": 64, "shrink_warps": 4, "COLUMNS": 64, "repeats": 4}
-    | {"STAGES": 1, "expand_warps": 4, "descriptors": False},
+    | {"expand_warps": 4, "descriptors": False},
     space=_MATRIX_SPACE,
     cuda={"RANKS": 32, "splits": 8, "DEPTH": 256, "COLUMNS": 128, "repeats": 1},
 )
@@ -57,7 +55,7 @@ GROUPED = Tiles(
 PREFILL = Tiles(
     "lora.linear:prefill",
     {"ROWS": 32, "RANKS": 64, "splits": 1, "DEPTH": 64, "shrink_warps": 4, "COLUMNS": 64, "repeats": 8}
-    | {"STAGES": 1, "expand_warps": 8, "descriptors": True},
+    | {"expand_warps": 8, "descriptors": True},
     space=_MATRIX_SPACE | {"ROWS": (32, 64, 128), "descriptors": (False, True)},
-    cuda={"ROWS": 64, "splits": 4, "DEPTH": 128, "COLUMNS": 128, "repeats": 4, "expand_warps": 4, "descriptors": False},
+    cuda={"splits": 2, "DEPTH": 256, "COLUMNS": 128, "repeats": 2, "expand_warps": 4, "descriptors": False},
 )
