@@ -5,13 +5,13 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 site=${TMPDIR:-/tmp}/sglang-xpu-rig
-export PYTHONPYCACHEPREFIX=$site/bytecode
 
 if [[ ! -e $site/ready ]]; then
   mkdir -p "$site"
   tar -C "$site" -xf .rig/sglang.tar.xz &
   printf '%s\n' .rig/*.whl | xargs -P "$(nproc)" -I WHEEL python3 -m zipfile -e WHEEL "$site"
   wait $!
+  python3 -m compileall -qq -j 0 "$site" || true  # or every worker would, one file at a time; templates don't compile
   touch "$site/ready"
 fi
 

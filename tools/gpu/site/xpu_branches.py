@@ -43,6 +43,7 @@ def answer_by_caller(device):
     # On CUDA, SGLang may import sgl_kernel before it asks for a platform.
     from sglang_xpu.host import stand_in
 
+    stand_in.ABSENT = ("scalar_type",)  # on CUDA it cannot do without the others' names
     stand_in.install()
 
 
