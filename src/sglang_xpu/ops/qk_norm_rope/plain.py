@@ -1,0 +1,28 @@
+"""The per-head RMS norm and rope in torch."""
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.ops.rope import plain as rope
+
+
+def reference(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, positions: Tensor, cache: Tensor, neox: bool, eps: float
+) -> None:
+    def normed(x: Tensor, weight: Tensor) -> Tensor:
+        return weight * x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+
+    new_q, new_k = normed(q.double(), q_weight), normed(k.double(), k_weight)
+    rope.reference(new_q, new_k, positions, cache, q.shape[2], neox)
+    q.copy_(new_q)
+    k.copy_(new_k)
+
+
+def qk_norm_rope(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, positions: Tensor, cache: Tensor, neox: bool, eps: float
+) -> None:
+    new_q = torch.rms_norm(q.float(), q.shape[2:], q_weight.float(), eps)
+    new_k = torch.rms_norm(k.float(), k.shape[2:], k_weight.float(), eps)
+    rope.rope(new_q, new_k, positions, cache, q.shape[2], neox)
+    q.copy_(new_q)
+    k.copy_(new_k)
