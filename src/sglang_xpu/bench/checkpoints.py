@@ -1,4 +1,4 @@
-"""A Llama of a given shape with no weights, for SGLang to fill at random, and random adapters for it."""
+"""A Llama or Qwen3-MoE of a given shape with no weights, for SGLang to fill at random, and random adapters for it."""
 
 import json
 from pathlib import Path
@@ -22,30 +22,44 @@ def write_model(folder: Path, model: Model, layers: int) -> Path:
         "vocab_size": model.vocab,
         "max_position_embeddings": 8192,
     }
+    if model.experts:
+        config |= {
+            "architectures": ["Qwen3MoeForCausalLM"],
+            "model_type": "qwen3_moe",
+            "intermediate_size": model.top_k * model.expert_intermediate,  # no layer has it, but it sizes LoRA buffers
+            "num_experts": model.experts,
+            "num_experts_per_tok": model.top_k,
+            "moe_intermediate_size": model.expert_intermediate,
+            "norm_topk_prob": True,
+        }
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
 def write_adapter(folder: Path, model: Model, layers: int, rank: int) -> Path:
-    """One on all seven projections."""
+    """One on all of attention's projections, and all of the MLP's or the experts'."""
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
     projections = {
         "self_attn.q_proj": (model.hidden, queries),
         "self_attn.k_proj": (model.hidden, keys),
         "self_attn.v_proj": (model.hidden, keys),
         "self_attn.o_proj": (queries, model.hidden),
-        "mlp.gate_proj": (model.hidden, model.intermediate),
-        "mlp.up_proj": (model.hidden, model.intermediate),
-        "mlp.down_proj": (model.intermediate, model.hidden),
+    }
+    mlp, inner = ("mlp.experts", model.expert_intermediate) if model.experts else ("mlp", model.intermediate)
+    projections |= {
+        f"{mlp}.gate_proj": (model.hidden, inner),
+        f"{mlp}.up_proj": (model.hidden, inner),
+        f"{mlp}.down_proj": (inner, model.hidden),
     }
     tensors = {}
     for name, (inputs, outputs) in projections.items():
+        stack = (model.experts,) if ".experts." in name else ()
         for factor, shape in ("A", (rank, inputs)), ("B", (outputs, rank)):
-            values = (torch.randn(shape) * 0.01).to(model.dtype)
+            values = (torch.randn(stack + shape) * 0.01).to(model.dtype)
             for layer in range(layers):
                 tensors[f"base_model.model.model.layers.{layer}.{name}.lora_{factor}.weight"] = values.clone()
-    targets = [name.partition(".")[2] for name in projections]
+    targets = [name.rpartition(".")[2] for name in projections]
     folder.mkdir(parents=True)
     save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}

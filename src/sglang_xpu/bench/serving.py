@@ -37,6 +37,7 @@ WORKLOADS = (Workload("A", 512, 64), Workload("B", 1024, 128))
 class Setup:
     backend: str  # or NO_LORA
     mode: str  # "eager" or "graph"
+    providers: str = ""  # its SGLANG_XPU_PROVIDER
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def measure(
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
 
         def create(group: Sequence[Setup]) -> dict[Setup, RemoteEngine]:
-            engines = {setup: RemoteEngine(f"{setup.backend}, {setup.mode}") for setup in group}
+            engines = {setup: RemoteEngine(f"{setup.backend}, {setup.mode}", setup.providers) for setup in group}
             stack.callback(_stop, engines)
             return engines
 

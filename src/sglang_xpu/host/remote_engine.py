@@ -1,6 +1,7 @@
 """A real engine in a process of its own, whose requests are timed there. A process can hold only one engine."""
 
 import multiprocessing
+import os
 import time
 from multiprocessing.connection import Connection
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 class RemoteEngine:
     """Creating one only starts its imports. It takes no device memory before `start`."""
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, providers: str = "") -> None:
+        """`providers`, if given, is this engine's SGLANG_XPU_PROVIDER."""
         context = multiprocessing.get_context("spawn")
         self.label = label
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,))
+        self._process = context.Process(target=_serve, args=(theirs, providers))
         self._process.start()
         theirs.close()
 
@@ -39,7 +41,9 @@ class RemoteEngine:
         self._process.join()
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, providers: str) -> None:
+    if providers:
+        os.environ["SGLANG_XPU_PROVIDER"] = providers
     from sglang.srt.entrypoints.engine import Engine
 
     engine = None

@@ -1,0 +1,143 @@
+"""Expert LoRA's align and kernels beside SGLang's, at Qwen3-30B-A3B's shapes: python -m benchmarks.moe"""
+
+import argparse
+import functools
+import itertools
+import json
+from pathlib import Path
+
+import torch
+import triton
+from sglang.srt.lora import lora_moe_runners as theirs
+
+from sglang_xpu import device, ops
+from sglang_xpu.bench import timing
+from sglang_xpu.ops.models import MODELS
+from sglang_xpu.ops.spec import Maker
+
+MODEL = next(model for model in MODELS if model.name == "Qwen3-30B-A3B")
+REQUESTS, BLOCK, REPEATS = 8, 64, 10
+ALIGN, ADD = (ops.declared()[f"expert_lora.{name}"] for name in ("align", "add"))
+
+
+def batch(tokens, adapters):
+    """Requests of equal length that take the adapters in turn, each token routed to distinct experts at random."""
+    make, slots = Maker(device.current().kind, MODEL.dtype), [request % adapters for request in range(REQUESTS)]
+    routes = torch.rand(tokens, MODEL.experts, generator=make.generator).topk(MODEL.top_k).indices
+    return {
+        "routes": make.put(routes.int()),
+        "seg_indptr": make.ints(range(0, tokens + 1, tokens // REQUESTS)),
+        "req_to_lora": make.ints(slots),
+        "token_lora_mapping": make.ints(slots).repeat_interleave(tokens // REQUESTS),
+        "adapter_enabled": make.ints([slot < adapters for slot in range(MODEL.lora_slots)]),
+    }
+
+
+def aligns(routes, seg_indptr, req_to_lora, token_lora_mapping, adapter_enabled):
+    """Each gives the pairs, the blocks' experts and the padded lengths."""
+    ours = routes, token_lora_mapping, MODEL.experts, MODEL.lora_slots, BLOCK
+    rows, owners, totals = ALIGN.triton(*ours)
+    sizes = MODEL.experts, BLOCK, MODEL.lora_slots, rows.shape[1], owners.shape[1]
+    shared = routes, seg_indptr, req_to_lora, *sizes
+    slots = torch.arange(MODEL.lora_slots, dtype=torch.int32, device=routes.device)
+    scratch = {
+        "cumsum_buffer": rows.new_empty(MODEL.lora_slots * (MODEL.experts + 1)),
+        "token_mask": rows.flatten() + 0,
+    }
+
+    def cuda():
+        theirs.moe_lora_align_block_size(
+            *shared, rows.view(-1), owners.view(-1), totals, adapter_enabled, slots, **scratch
+        )
+        return rows, owners, totals
+
+    return {
+        "triton": functools.partial(ALIGN.triton, *ours),
+        "torch": functools.partial(ALIGN.torch, *ours),
+        "sglang loop": lambda: theirs._naive_moe_lora_align_block_size(*shared, adapter_enabled, routes.device),
+        "sglang cuda": cuda,
+    }
+
+
+def extra_memory(call):
+    gpu = device.module()
+    gpu.reset_peak_memory_stats()
+    before = gpu.memory_allocated()
+    call()
+    return gpu.max_memory_allocated() - before
+
+
+def align_rows(tokens):
+    calls = aligns(**batch(tokens, MODEL.lora_slots))
+    expected = calls["sglang loop"]()
+    for name, call in calls.items():
+        # SGLang's CUDA kernel orders a block's pairs by chance, so of its outputs only the lengths can be compared.
+        outputs = list(zip(call(), expected, strict=True))[2 if name == "sglang cuda" else 0 :]
+        assert all(torch.equal(got.flatten(), want) for got, want in outputs), name
+        row = {"what": "align", "tokens": tokens, "by": name, "bytes": extra_memory(call)}
+        row["eager_us"] = timing.seconds([call], budget=0.05) * 1e6
+        if name != "sglang loop":
+            row["graph_us"] = timing.seconds([call] * REPEATS, graph=True) * 1e6
+        yield row
+
+
+@functools.cache
+def pool():
+    """Eight layers' weights, so that what a small batch reads of them overflows the cache."""
+    rank, sizes = MODEL.lora_rank, (MODEL.lora_slots, MODEL.experts)
+    wide, narrow = MODEL.hidden, MODEL.expert_intermediate
+    shapes = (2 * rank, wide), (2 * narrow, rank), (rank, narrow), (wide, rank)
+    return [[random(*sizes, *shape) * shape[1] ** -0.5 for shape in shapes] for _ in range(8)]
+
+
+def random(*shape):
+    return torch.randn(shape, dtype=MODEL.dtype, device=device.current().kind)
+
+
+def layer_rows(tokens, limits):
+    """Both projections' LoRA in one layer, with four adapters, and whatever align each way needs."""
+    info = batch(tokens, 4)
+    align, routes = aligns(**info)["sglang cuda"], info.pop("routes")
+    ranks, slots = info["adapter_enabled"] * MODEL.lora_rank, torch.arange(MODEL.lora_slots).to(routes)
+    weights, wide, narrow = random(*routes.shape).float(), MODEL.hidden, MODEL.expert_intermediate
+    x, inner = random(tokens, wide), random(routes.numel(), narrow)
+    middle, out = random(*routes.shape, 2 * narrow), random(*routes.shape, wide)
+
+    def ours(add, factors):
+        add(x, *factors[:2], middle, routes, info["token_lora_mapping"], ranks, None)
+        add(inner, *factors[2:], out, routes, info["token_lora_mapping"], ranks, weights)
+
+    def sglang(factors):
+        sizes = {"lora_ranks": ranks, "max_lora_rank": MODEL.lora_rank, "num_experts": MODEL.experts}
+        rest = weights, routes, theirs.LoRAInfo(*factors, **info, **sizes), None, *align(), slots
+        theirs._add_lora_gate_up_delta(x, middle, *rest)
+        theirs._add_lora_down_delta(inner, out, *rest)
+
+    a, b, c, d = (factor[:4] for factor in pool()[0])
+    floor = limits.floor(ADD.work(x, a, b, middle, routes)) + limits.floor(ADD.work(inner, c, d, out, routes))
+    ways = {
+        "triton": functools.partial(ours, ADD.triton),
+        "torch": functools.partial(ours, ADD.torch),
+        "sglang cuda": sglang,
+    }
+    for name, way in ways.items():
+        calls = [functools.partial(way, factors) for factors in pool()]
+        row = {"what": "layer", "tokens": tokens, "by": name, "bytes": extra_memory(calls[0]), "floor_us": floor * 1e6}
+        yield row | {f"{mode}_us": timing.seconds(calls, mode == "graph") * 1e6 for mode in ("eager", "graph")}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "moe.json")
+    args = parser.parse_args()
+    limits, rows = timing.limits(), []
+    measures = [*map(align_rows, (8, 64, 408, 4096, 40960)), *(layer_rows(n, limits) for n in (8, 64, 408, 4096))]
+    for row in itertools.chain(*measures):
+        print(row, flush=True)
+        rows.append({key: round(value, 1) if isinstance(value, float) else value for key, value in row.items()})
+    rig = {"device": device.current().name, "torch": torch.__version__, "triton": triton.__version__}
+    args.output.write_text(json.dumps(rig | {"rows": rows}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
