@@ -1,0 +1,110 @@
+"""MoE models and expert LoRA in the real engine, against transformers with peft."""
+
+import pytest
+import transformers
+
+from tests import moe_models
+from tests.harness import ON_GPU, EngineError, models, reference, serve
+
+TOLERANCE = 0.04 if ON_GPU else 2e-3  # SGLang's expert kernel rounds to float16 even in a float32 model
+ROUTING = {"choose_experts", "place_pairs", "sum_choices"}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return moe_models.qwen3_moe()
+
+
+@pytest.fixture(scope="module")
+def adapters(model, tmp_path_factory):
+    return {
+        "fused": moe_models.fused(model, modules=["q_proj", "o_proj"], r=4, use_rslora=True, lora_alpha=4),
+        "per-expert": moe_models.per_expert(tmp_path_factory.mktemp("per-expert"), rank=3),
+        "all-linear": models.adapter(model, seed=1, r=4, lora_alpha=4, target_modules="all-linear"),
+        "down-only": moe_models.fused(model, moe_models.FUSED[1:], seed=2),
+        "dense": models.adapter(model, seed=3, target_modules=["v_proj"]),
+    }
+
+
+def assert_right(result, tolerance=TOLERANCE):
+    assert result.error < tolerance, result
+    assert not result.effects or result.effect > 2 * tolerance, result
+
+
+@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphs"])
+def test_mixed_batches_through_a_small_pool(model, adapters, graphs):
+    """Five adapters take turns in three slots. A graph is captured with no adapter, and replayed with and without."""
+    with serve(model, adapters=adapters, graphs=graphs, max_device_loras=3) as engine:
+        with engine.recording() as ran:
+            assert_right(engine.compare(["fused", None, "all-linear"], [reference.prompt(n) for n in (14, 5, 11)]))
+            assert_right(engine.compare(["per-expert", "down-only", "dense"], new_tokens=2))
+        assert {*ROUTING, "map_tokens", "add_by_pair", "add_by_block"} <= set(engine.since_launch().kernels)
+        assert bool(ran.replays) == graphs
+        with engine.recording() as ran:
+            assert_right(engine.compare([None], new_tokens=2))
+        assert "expert_lora.add" not in ran.ops
+
+
+@pytest.mark.simulator
+def test_tensor_parallel(model, adapters):
+    chosen = {name: adapters[name] for name in ("per-expert", "all-linear")}
+    with serve(model, adapters=chosen, tp_size=2) as engine, engine.recording() as ran:
+        assert_right(engine.compare([*chosen, None], new_tokens=2))
+    assert {"add_by_pair", "add_by_block"} <= set(ran.kernels)
+
+
+@pytest.mark.parametrize("graphs", [pytest.param(False, marks=pytest.mark.full), True], ids=["eager", "graphs"])
+def test_sglangs_own_kernels_on_our_align_and_token_map(model, adapters, graphs):
+    options = {"lora_backend": "csgmv", "max_device_loras": 2, "env": {"SGLANG_XPU_PROVIDER": "expert_lora.add=sglang"}}
+    with serve(model, adapters={"a": adapters["per-expert"]}, graphs=graphs, **options) as engine:
+        with engine.recording() as ran:
+            assert_right(engine.compare(["a", None], new_tokens=2))
+        assert {"expert_lora.align", "expert_lora.token_slots"} <= set(ran.ops)
+        assert "expert_lora.add" not in ran.ops
+        assert bool(ran.replays) == graphs
+
+
+def test_bfloat16_takes_the_fused_norm_and_rope():
+    """Every token goes to every expert, so that rounding cannot change a route."""
+    model = moe_models.qwen3_moe(num_experts=2, initializer_range=0.05)
+    with serve(model, dtype="bfloat16") as engine, engine.recording() as ran:
+        assert_right(engine.compare([None], [reference.prompt(16)], new_tokens=2), tolerance=0.04)
+    assert {*ROUTING, "norm_rotate_qk"} <= set(ran.kernels)
+    assert "rope" not in ran.ops
+
+
+def test_a_pool_of_shared_factors_is_refused_at_launch(model, adapters):
+    refused = pytest.raises(EngineError, match="Leave out --experts-shared-outer-loras")
+    with refused, serve(model, adapters={"a": adapters["fused"]}, experts_shared_outer_loras=True):
+        pass
+
+
+@pytest.mark.full
+def test_the_torch_fallback_in_a_graph(model, adapters):
+    env = {"SGLANG_XPU_PROVIDER": "moe=torch,expert_lora=torch"}
+    with serve(model, adapters={"a": adapters["fused"]}, graphs=True, max_device_loras=2, env=env) as engine:
+        with engine.recording() as ran:
+            assert_right(engine.compare(["a", None]))
+        assert ran.replays
+        assert "expert_lora.add" in ran.ops
+        assert not {*ROUTING, "map_tokens", "add_by_pair", "add_by_block"} & set(ran.kernels)
+
+
+@pytest.mark.full
+@pytest.mark.simulator
+def test_expert_parallel(model, adapters):
+    """Each rank sees the other's experts as -1."""
+    with serve(model, adapters={"a": adapters["fused"]}, tp_size=2, ep_size=2) as engine:
+        assert_right(engine.compare(["a", None], [reference.prompt(14), reference.prompt(5)], new_tokens=2))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["Mixtral", "Qwen2Moe"])
+def test_other_families_with_all_linear(family):
+    sizes = {"num_local_experts": 4}
+    if family == "Qwen2Moe":
+        sizes = {"num_experts": 4, "moe_intermediate_size": 48, "shared_expert_intermediate_size": 32}
+    model = models.tiny(getattr(transformers, f"{family}Config")(**models.SIZES | sizes, num_experts_per_tok=2))
+    targets = "all-linear" if family == "Mixtral" else [*models.LINEAR, "gate"]
+    with serve(model, adapters={"a": models.adapter(model, r=4, lora_alpha=4, target_modules=targets)}) as engine:
+        assert_right(engine.compare(["a", None], new_tokens=2))
