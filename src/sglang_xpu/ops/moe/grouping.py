@@ -19,7 +19,7 @@ TILES = Tiles(
     "moe.align",
     {"BUCKETS": 16, "PAIRS": 64, "num_warps": 16},
     space={"BUCKETS": (16, 32), "PAIRS": (64, 128), "num_warps": (8, 16)},
-    dg2={"warp_size": 16},
+    dg2={"PAIRS": 32, "warp_size": 16},
     cuda={"BUCKETS": 32, "PAIRS": 128, "num_warps": 8},
 )
 ONE_LAUNCH = 512  # up to this many pairs and buckets, it is cheaper for every program to count them all for itself
