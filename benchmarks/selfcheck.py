@@ -1,0 +1,50 @@
+"""What the self-check adds to a first start, with no kernel compiled, and to later ones."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+import triton
+
+from sglang_xpu import device, ops
+from sglang_xpu.ops.models import MODELS
+from sglang_xpu.providers import selfcheck
+
+
+def start(model):
+    device.current()  # a worker has opened the GPU and imported the ops by then
+    names = list(ops.declared())
+    began = time.perf_counter()
+    selfcheck.ensure(model, names)
+    return time.perf_counter() - began
+
+
+def measure(model):
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.update(XDG_CACHE_HOME=cache, TRITON_CACHE_DIR=cache, SGLANG_XPU_STRICT="1")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as workers:
+            first, later = workers.map(start, [model, model])
+    cases = sum(len(list(op.shapes(model))) for op in ops.declared().values())
+    return {"model": model.name, "cases": cases, "first_seconds": round(first, 1), "later_seconds": round(later, 3)}
+
+
+def main():
+    models = {model.name: model for model in MODELS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "selfcheck.json")
+    parser.add_argument("--models", nargs="+", choices=models, default=[MODELS[0].name])
+    args = parser.parse_args()
+    rig = {"device": device.current().name, "torch": torch.__version__, "triton": triton.__version__}
+    report = json.dumps(rig | {"rows": [measure(models[name]) for name in args.models]}, indent=1)
+    print(report)
+    args.output.write_text(report + "\n")
+
+
+if __name__ == "__main__":
+    main()

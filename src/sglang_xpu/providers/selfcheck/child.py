@@ -1,0 +1,84 @@
+"""The process that runs trials, so that a kernel which crashes or hangs takes nothing else with it."""
+
+import faulthandler
+import resource
+import signal
+import sys
+from multiprocessing.connection import Connection
+
+import torch
+import triton
+
+from sglang_xpu import device, settings
+from sglang_xpu.ops import launch, tiles
+from sglang_xpu.ops.compare import Mismatch, compare
+from sglang_xpu.ops.spec import Maker
+from sglang_xpu.providers.selfcheck.trial import Entry, Outcome, Trial
+
+
+def main(parent: Connection) -> None:
+    faulthandler.enable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
+    suite, gpu, tuned, limit = parent.recv()
+    entries: dict[Trial, list[Entry]] = {}
+    try:
+        device.module().set_device(gpu)
+        tiles.adopt(tuned)
+        _touch_device()
+        for entry in suite():
+            entries.setdefault(entry.trial, []).append(entry)
+    except Exception as error:
+        parent.send(_brief(error))
+        return
+    parent.send(list(entries))
+    while True:
+        trial = parent.recv()
+        signal.alarm(2 * limit)  # a hung kernel must not hold the GPU for ever if the parent is killed meanwhile
+        launch.use_ordinary_launch(trial.ordinary)
+        outcome = _attempt(entries[trial._replace(ordinary=False)], trial.ordinary)
+        parent.send((outcome, outcome.failure is None or _device_works()))
+        signal.alarm(0)
+
+
+def _attempt(entries: list[Entry], ordinary: bool) -> Outcome:
+    where, errors = settings.device_kind(), []
+    try:
+        for op, provider, run, case in entries:
+            # A kernel's first launch compiles it, and serving lives on the direct ones after that.
+            if provider != "torch" and not ordinary and not triton.knobs.runtime.interpret:
+                run(**case.build(Maker(where, case.dtype)))
+            errors.append(compare(op, case, run, where))
+    except Mismatch as error:
+        return Outcome(f"it is wrong: {error}")
+    except (torch.OutOfMemoryError, MemoryError, OSError) as error:
+        return Outcome(f"it could not be checked: {_brief(error)}", lasting=False)
+    except Exception as error:
+        return Outcome(f"it raised {_brief(error)}")
+    return Outcome(error=max(errors))
+
+
+def _touch_device() -> None:
+    torch.ones(1, device=settings.device_kind()).cpu()
+
+
+def _device_works() -> bool:
+    """After a fault such as a stray address, a driver fails every later call of the process."""
+    try:
+        _touch_device()
+    except Exception:
+        return False
+    return True
+
+
+def _brief(error: BaseException) -> str:
+    """One line. Triton's errors quote the kernel's source first, and give the cause last."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text if len(text) < 500 else f'{text[:150]} ... {text[-350:]}'}"
+
+
+if __name__ == "__main__":
+    try:
+        main(Connection(int(sys.argv[1])))
+    except (EOFError, ConnectionError):
+        sys.exit("sglang-xpu: the process that asked for the check has gone.")

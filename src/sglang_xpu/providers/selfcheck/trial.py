@@ -1,0 +1,49 @@
+"""What a checking child is asked, and what it answers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from sglang_xpu import ops, providers
+from sglang_xpu.ops.models import Model
+from sglang_xpu.ops.spec import Case, Op
+
+
+class Trial(NamedTuple):
+    op: str
+    provider: str
+    case: str
+    ordinary: bool = False  # whether to launch through Triton's front door instead of directly
+
+
+class Outcome(NamedTuple):
+    failure: str | None = None
+    error: float | None = None  # of a pass, as a share of the tolerance
+    lasting: bool = True  # false where the machine's state is to blame, so that another start may do better
+
+
+class Entry(NamedTuple):
+    """All that it takes to run a trial. Cases hold closures, so the child builds its own entries."""
+
+    op: Op
+    provider: str
+    run: Callable[..., Any]
+    case: Case
+
+    @property
+    def trial(self) -> Trial:
+        return Trial(self.op.name, self.provider, self.case.name)
+
+
+Suite = Callable[[], Iterable[Entry]]  # it must pickle
+
+
+def cases_of(op: Op, models: Iterable[Model], edges: bool) -> list[Case]:
+    return [*(op.edges if edges else ()), *(case for model in models for case in op.shapes(model))]
+
+
+def offered(models: tuple[Model, ...], edges: bool = False) -> Iterator[Entry]:
+    """Every implementation on offer here, at these models' shapes."""
+    for op in ops.declared().values():
+        for offer in providers.offers(op.name):
+            if offer.run and not offer.declined:
+                yield from (Entry(op, offer.provider, offer.run, case) for case in cases_of(op, models, edges))
