@@ -33,5 +33,5 @@ $(READY): Makefile pyproject.toml src/sglang_xpu/cli/setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --no-warn-conflicts $(TORCH) $(TORCH_INDEX)
 	$(BIN)/python -m pip install --no-warn-conflicts --editable '.[dev]'
-	$(BIN)/sglang-xpu setup
+	$(BIN)/sglang-xpu setup --diffusion
 	touch $@

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from sglang_xpu import __version__
+from sglang_xpu import __version__, settings
 from sglang_xpu.discovery import submodules
 
 
@@ -40,6 +40,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def require_settings() -> None:
+    """Stops if one of our environment variables cannot be read."""
+    try:
+        for read in settings.disabled, settings.strict, settings.device_kind, settings.providers:
+            read()
+    except ValueError as error:
+        raise Stop(str(error)) from None
 
 
 def _docstring(module: str) -> str:

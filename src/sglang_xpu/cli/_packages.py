@@ -2,14 +2,15 @@
 
 import importlib.machinery
 import importlib.metadata
+import platform
 import runpy
 import shlex
 import shutil
 import sys
 from pathlib import Path
 
-from sglang_xpu import settings
-from sglang_xpu.cli import Stop
+from sglang_xpu import __version__, settings
+from sglang_xpu.cli import Stop, require_settings
 from sglang_xpu.cli._gpus import intel_gpus
 
 PYTORCH_INDEX = "https://download.pytorch.org/whl"
@@ -26,6 +27,19 @@ def version(distribution: str) -> str | None:
 def installed(*distributions: str) -> dict[str, str]:
     """The versions of those that are here."""
     return {name: found for name in distributions if (found := version(name))}
+
+
+def versions() -> dict[str, str | None]:
+    """For a bug report."""
+    tritons = installed(*INTEL_TRITONS, "triton")
+    return {
+        "sglang-xpu": __version__,
+        "sglang": version("sglang"),
+        "torch": version("torch"),
+        "triton": " and ".join(f"{found} ({name})" for name, found in tritons.items()) or None,
+        "python": platform.python_version(),
+        "system": platform.platform(),
+    }
 
 
 def folder(package: str) -> Path | None:
@@ -65,12 +79,13 @@ def xpu_torch_command() -> str:
 def torch_misses_the_gpu() -> str | None:
     """Says so, if this machine has an Intel GPU and the installed torch can never use it."""
     gpus = intel_gpus()
-    if not gpus or torch_has_xpu() or settings.device_kind() != "xpu":
+    if not gpus or torch_has_xpu():
         return None
     torch = f"torch {version('torch')} was built without XPU support" if version("torch") else "torch is not installed"
     return f"This machine has an Intel GPU ({gpus[0].device_id} at {gpus[0].address}), but {torch}."
 
 
 def require_fitting_torch() -> None:
-    if cause := torch_misses_the_gpu():
+    require_settings()
+    if settings.device_kind() == "xpu" and (cause := torch_misses_the_gpu()):
         raise Stop(f"{cause} Run this, then try again:\n  {xpu_torch_command()}")

@@ -5,6 +5,7 @@ are installed by name. Running this again changes nothing.
 """
 
 import argparse
+import shutil
 import subprocess
 import sys
 
@@ -26,25 +27,34 @@ RESOLVED = (
 # These require torch, and xgrammar the CUDA Triton. Whatever else they need is above. peft trains the demo's adapters.
 UNRESOLVED = (SGLANG, "xgrammar==0.2.9", "compressed-tensors==0.18.0", "peft==0.22.0", "accelerate==1.16.0")
 
+DIFFUSION_RESOLVED = (
+    "addict==2.4.0", "av==16.1.0", "cloudpickle==3.1.2", "httpx", "imageio", "imageio-ffmpeg", "importlib_metadata",
+    "msgpack", "opencv-python-headless==4.10.0.84", "python-dateutil<3", "websockets",
+)  # fmt: skip
+DIFFUSION_UNRESOLVED = ("diffusers==0.43.0", "cache-dit==1.5.1")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--diffusion", action="store_true", help="also install what SGLang's diffusion runtime needs")
     parser.add_argument("--dry-run", action="store_true", help="print the commands, and run none")
 
 
 def run(args: argparse.Namespace) -> int:
     _packages.require_fitting_torch()
-    for command in commands():
+    for command in commands(args.diffusion):
         print(_packages.shell(command), flush=True)
         if not args.dry_run and (status := subprocess.run(command).returncode):
             raise Stop(
                 f"The installer failed with status {status}, for the reason above. It is safe to run this again."
             )
+    if args.diffusion and not (shutil.which("ffmpeg") and shutil.which("ffprobe")):
+        print("To write videos, SGLang also needs ffmpeg and ffprobe on PATH: sudo apt install ffmpeg", file=sys.stderr)
     if not args.dry_run:
         print("SGLang is installed. `sglang-xpu doctor` checks this machine, and `sglang-xpu demo` serves a model.")
     return 0
 
 
-def commands() -> list[list[str]]:
+def commands(diffusion: bool) -> list[list[str]]:
     torch = _packages.version("torch")
     if torch is None:
         raise Stop(f"torch is not installed. For an Intel GPU, run this first:\n  {_packages.xpu_torch_command()}")
@@ -53,7 +63,10 @@ def commands() -> list[list[str]]:
         raise Stop(f"This environment has no pip, and uv is not on PATH. Run this first:\n  {ensurepip}")
     # pip would list every CUDA package that SGLang asks for, under the word ERROR.
     install = _packages.pip("install", *([] if _packages.uses_uv() else ["--no-warn-conflicts"]))
-    steps = [[*install, *RESOLVED], [*install, "--no-deps", *UNRESOLVED]]
+    steps = [
+        [*install, *RESOLVED, *(DIFFUSION_RESOLVED if diffusion else ())],
+        [*install, "--no-deps", *UNRESOLVED, *(DIFFUSION_UNRESOLVED if diffusion else ())],
+    ]
     if not _packages.version("torchvision"):
         # SGLang imports it. With torch and Triton pinned, the installer picks the release that fits them, or fails.
         kept = _packages.installed("torch", "triton", *_packages.INTEL_TRITONS)
