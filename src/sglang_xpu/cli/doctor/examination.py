@@ -1,0 +1,118 @@
+"""Puts the traps and the probe together into one report."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sglang_xpu import settings
+from sglang_xpu.cli import _gpus, _packages
+from sglang_xpu.cli.doctor import traps
+from sglang_xpu.cli.doctor.traps import Finding
+from sglang_xpu.cli.setup import SGLANG
+
+FORMAT = 1
+LIMIT = 300  # seconds for the probe
+
+Stages = dict[str, dict[str, Any]]
+
+
+def examine() -> dict[str, Any]:
+    packages, variables = list(traps.in_packages()), list(traps.in_variables())
+    names = {finding.name for finding in packages + variables if finding.fatal}
+    stages = ["devices"] if _packages.folder("torch") and "settings" not in names else []
+    skipped = next((finding.cause for finding in variables if finding.name != "settings"), None)
+    if stages and not skipped and not any(finding.fatal for finding in packages):
+        stages += ["kernel", *(["sglang"] if _packages.version("sglang") else []), "choices"]
+    # torch imports whatever registers itself as one of its back ends, and IPEX does.
+    seen = _probe(stages, {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"} if "ipex" in names else {})
+
+    ran = seen.get("kernel") == {}
+    system = [
+        dataclasses.replace(finding, fatal=not ran and _packages.torch_has_xpu()) for finding in traps.in_system()
+    ]
+    findings = [*packages, *variables, *system, *_sglang_version(), *_from_probe(seen)]
+    inactive = seen.get("devices", {}).get("inactive", "torch could not be asked for its devices") or skipped
+    return {
+        "format": FORMAT,
+        "ok": not any(finding.fatal for finding in findings),
+        "versions": _packages.versions(),
+        "pci": [f"{gpu.device_id} at {gpu.address}" for gpu in _gpus.intel_gpus()],
+        "devices": seen.get("devices", {}).get("devices", []),
+        "active": not inactive,
+        "why": inactive or f"torch sees a device of kind {settings.device_kind()}",
+        "kernel_ran": ran,
+        "sgl_kernel": seen.get("sglang", {}).get("sgl_kernel"),
+        "seams": seen.get("sglang", {}).get("seams", []),
+        "ops": seen.get("choices", {}).get("ops", []),
+        "findings": [dataclasses.asdict(finding) for finding in findings],
+    }
+
+
+def _probe(stages: list[str], variables: dict[str, str]) -> Stages:
+    if not stages:
+        return {}
+    with tempfile.NamedTemporaryFile("r") as answers, tempfile.NamedTemporaryFile() as log:
+        command = [sys.executable, "-P", "-m", f"{__package__}.probe", answers.name, *stages]
+        try:
+            status = subprocess.run(
+                command, env=os.environ | variables, stdout=log, stderr=log, timeout=LIMIT
+            ).returncode
+            ending = f"the process ended with status {status}"
+        except subprocess.TimeoutExpired:
+            ending = f"no answer in {LIMIT} s"
+        seen = {stage: result for line in answers for stage, result in json.loads(line).items()}
+        last_words = Path(log.name).read_text(errors="replace").strip().splitlines()[-1:]
+    devices = seen.get("devices", {})
+    if len(seen) < len(stages) and not (devices.get("error") or devices.get("inactive")):
+        seen[stages[len(seen)]] = {"error": ": ".join([ending, *last_words])}
+    return seen
+
+
+def _sglang_version() -> Iterator[Finding]:
+    found, supported = _packages.version("sglang"), SGLANG.partition("==")[2]
+    if not found:
+        yield Finding("sglang", "SGLang is not installed.", "sglang-xpu setup")
+    elif found != supported:
+        cause = f"SGLang is {found}, and we support {supported}. It runs only if every seam matches."
+        yield Finding("sglang-version", cause, "sglang-xpu setup", fatal=False)
+
+
+def _from_probe(seen: Stages) -> Iterator[Finding]:
+    failures = {
+        "devices": ("torch", "torch cannot list its devices", _packages.xpu_torch_command()),
+        "kernel": ("kernel", "A small Triton kernel fails", "Fix what else is listed, then run `sglang-xpu verify`."),
+        "sglang": ("sglang", "SGLang does not start", "sglang-xpu setup"),
+        "choices": ("providers", "The providers cannot be chosen", "Correct or unset SGLANG_XPU_PROVIDER."),
+    }
+    for stage, (name, what, fix) in failures.items():
+        if error := seen.get(stage, {}).get("error"):
+            yield Finding(name, f"{what}: {error}", fix)
+    if seen.get("devices", {}).get("inactive"):
+        yield _inactive()
+    if broken := [seam["target"] for seam in seen.get("sglang", {}).get("seams", ()) if seam["problem"]]:
+        yield Finding("seams", f"This SGLang differs from what we hook into: {', '.join(broken)}.", "sglang-xpu setup")
+    if failed := seen.get("choices", {}).get("failed"):
+        fix = f"Run `sglang-xpu verify` for a bug report. To check again, delete {seen['choices']['file']}"
+        yield Finding("self-check", f"An earlier start found fault with {', '.join(failed)}.", fix, settings.strict())
+
+
+def _inactive() -> Finding:
+    if settings.disabled():
+        fatal = not _packages.folder("sgl_kernel")
+        cause = "SGLANG_XPU_DISABLE is set" + (", and without us SGLang needs Intel's sgl_kernel." if fatal else ".")
+        return Finding("disabled", cause, "unset SGLANG_XPU_DISABLE", fatal)
+    if not _gpus.intel_gpus() and not _packages.torch_has_xpu():
+        cause = "There is no Intel GPU on the PCI bus, and this torch was built without XPU support."
+        fix = "To try without one: sglang-xpu simulate COMMAND...\nFor a GPU that is not on the bus, as under WSL: "
+        return Finding("no-device", cause, fix + _packages.xpu_torch_command())
+    masks = [name for name in ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR") if name in os.environ]
+    fix = (
+        f"unset {' '.join(masks)}" if masks else "sudo apt install libze1 libze-intel-gpu1  # Intel's Level Zero driver"
+    )
+    return Finding("no-device", "torch sees no XPU device.", fix)

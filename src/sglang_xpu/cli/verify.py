@@ -1,0 +1,112 @@
+"""Compare every op, and SGLang's attention kernels, with a reference on this GPU.
+
+Progress goes to standard error. The report, on standard output, can be pasted into a bug report. It exits with
+status 1 if a case is wrong, crashes, hangs or cannot be run.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import itertools
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import triton
+
+from sglang_xpu import device, host, ops, settings
+from sglang_xpu.cli import Stop, _packages, require_settings
+from sglang_xpu.ops.models import MODELS, Model
+from sglang_xpu.providers.selfcheck.checker import Checker, Lost
+from sglang_xpu.providers.selfcheck.trial import Entry, Outcome, Suite, Trial, cases_of, offered
+
+FORMAT = 1
+ATTENTION = "sglang_attention"
+
+Row = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ops", nargs="*", metavar="OP", help=f"only these ops or families, such as lora or {ATTENTION}")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    require_settings()
+    known = sorted({ATTENTION, *(name for op in ops.declared().values() for name in (op.name, op.family))})
+    if unknown := [name for name in args.ops if name not in known]:
+        raise Stop(f"There is no op {unknown[0]!r}. There are: {', '.join(known)}.")
+    if not device.present():
+        raise Stop(
+            f"torch sees no {settings.device_kind().upper()} device, and `sglang-xpu doctor` says why. "
+            "Without a GPU, run `sglang-xpu simulate sglang-xpu verify`."
+        )
+    models = () if triton.knobs.runtime.interpret else MODELS  # the interpreter would take hours over them
+    wanted = set(args.ops or known)
+    rows = list(_run("ops", functools.partial(offered, models, edges=True), wanted)) if wanted - {ATTENTION} else []
+    if ATTENTION in wanted:
+        rows += _run(ATTENTION, functools.partial(_attention, models), None)
+    report = {
+        "format": FORMAT,
+        "ok": not any(row["failure"] for row in rows),
+        "versions": _packages.versions(),
+        "device": dataclasses.asdict(device.current()),
+        "models": [model.name for model in models],
+        "cases": rows,
+    }
+    print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
+    return 0 if report["ok"] else 1
+
+
+def _attention(models: tuple[Model, ...]) -> Iterator[Entry]:
+    """Runs in the checking process, which alone imports SGLang."""
+    if why := host.why_inactive():
+        raise RuntimeError(why)
+    host.register()
+    from sglang_xpu.host.attention_ops import OPS
+
+    return (Entry(op, "sglang", op.triton, case) for op in OPS for case in cases_of(op, models, edges=True))
+
+
+def _run(name: str, suite: Suite, wanted: set[str] | None) -> Iterator[Row]:
+    print(f"Loading {name}...", file=sys.stderr)
+    with contextlib.closing(Checker(suite)) as checker:
+        try:
+            trials = [t for t in checker.trials() if wanted is None or wanted & {t.op, t.op.partition(".")[0]}]
+        except Lost as lost:
+            yield _row(Trial(name, "-", "every case"), Outcome(str(lost)))
+            return
+        for count, trial in enumerate(trials, 1):
+            print(
+                f"[{count}/{len(trials)}] {trial.op} {trial.provider} {trial.case}",
+                end=" ",
+                file=sys.stderr,
+                flush=True,
+            )
+            outcome = checker.check(trial)
+            print("FAILED" if outcome.failure else "ok", file=sys.stderr)
+            yield _row(trial, outcome)
+
+
+def _row(trial: Trial, outcome: Outcome) -> Row:
+    return dict(op=trial.op, provider=trial.provider, case=trial.case, error=outcome.error, failure=outcome.failure)
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    gpu, rows = report["device"], report["cases"]
+    yield f"{gpu['name']}, family {gpu['family']}, driver {gpu['driver']}"
+    yield ", ".join(f"{name} {found or 'not installed'}" for name, found in report["versions"].items())
+    shapes = f" and the shapes of {', '.join(report['models'])}" if report["models"] else " only: Triton is interpreted"
+    yield f"Edge cases{shapes}.\n"
+    width = max(len(row["op"]) for row in rows)
+    yield f"{'op':<{width}}  provider  passed  worst error / tolerance"
+    for (op, provider), group in itertools.groupby(rows, lambda row: (row["op"], row["provider"])):
+        errors = [row["error"] for row in group]
+        passed = [error for error in errors if error is not None]
+        worst = f"{max(passed):.2f}" if len(passed) == len(errors) else "FAILED"
+        yield f"{op:<{width}}  {provider:<8}  {f'{len(passed)}/{len(errors)}':>6}  {worst}"
+    failed = [row for row in rows if row["failure"]]
+    yield from (f"\nFAILED {row['op']} ({row['provider']}) [{row['case']}]\n  {row['failure']}" for row in failed)
+    yield f"\n{len(rows) - len(failed)} passed, {len(failed)} failed"
