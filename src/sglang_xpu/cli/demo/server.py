@@ -1,0 +1,64 @@
+"""SGLang's HTTP server on loopback, as a child that does not outlive us."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import httpx
+import openai
+
+from sglang_xpu.cli import Stop
+
+LIMIT = 900  # seconds to start or to answer: a first start on a GPU compiles every kernel
+
+
+class Server:
+    def __init__(self, options: list[str], environment: Mapping[str, str], log: Path) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.url, self.log = f"http://127.0.0.1:{port}", log
+        self.command = ["-m", "sglang.launch_server", *options, "--host", "127.0.0.1", "--port", str(port)]
+        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=LIMIT)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", http_client=self.http, max_retries=0)
+        loopback = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "no_proxy": "127.0.0.1"}
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", *self.command],
+                env={**environment, **loopback},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def starting(self) -> Iterator[str]:
+        """The lines of its log as they come, until it answers."""
+        deadline = time.monotonic() + LIMIT
+        with self.log.open(errors="replace") as log:
+            while True:
+                with contextlib.suppress(httpx.TransportError):
+                    if self.http.get("/v1/models").is_success:
+                        yield from log
+                        return
+                yield from log
+                if self.process.poll() is not None:
+                    raise self.failure("The server stopped while starting")
+                if time.monotonic() > deadline:
+                    raise self.failure(f"The server did not start in {LIMIT} s")
+                time.sleep(0.5)
+
+    def failure(self, what: str) -> Stop:
+        tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-40:])
+        return Stop(f"{what}. `sglang-xpu doctor` looks for a cause. Its log ends:\n{tail}")
+
+    def close(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)  # its workers too
+        self.process.wait()
+        self.http.close()
