@@ -79,7 +79,10 @@ OPS = (
             case(_build, HALF, queries=66, keys=35, size=256, heads=1),
             case(_build, HALF, queries=1, keys=1, size=160, heads=1),
         ],
-        shapes=_at_model(_build, queries=40, keys=70),
+        shapes=lambda model: [
+            *_at_model(_build, queries=40, keys=70)(model),
+            *_at_model(_build, queries=70, keys=70, causal=True)(model),  # as a text encoder calls it
+        ],
         work=_work,
         declines=_declines,
         timed=_at_model(_build, queries=TIMED_TOKENS, keys=TIMED_TOKENS),

@@ -13,15 +13,15 @@ from sglang_xpu.ops.tiles import Tiles, cdiv, next_power_of_2
 LARGEST_HEAD = 256
 DTYPES = (torch.float16, torch.bfloat16)
 
-# On Intel a warp keeps 8 queries: with 16, its share of the output no longer fits its registers.
+# On Intel a warp keeps 8 queries and 32 keys. With twice as many of either, it spills.
 TILES = Tiles(
     "attention",
-    {"QUERIES": 128, "KEYS": 64, "num_warps": 16, "num_stages": 2, "grf_mode": "256"},
+    {"QUERIES": 128, "KEYS": 32, "num_warps": 16, "num_stages": 2, "grf_mode": "256"},
     space={"QUERIES": (64, 128, 256), "KEYS": (16, 32, 64, 128), "num_warps": (4, 8, 16, 32), "num_stages": (2, 3)},
-    cuda={"num_warps": 4},
+    cuda={"KEYS": 64, "num_warps": 4},
 )
-WIDE_TILES = Tiles(
-    "attention:wide",  # for heads above 128
+SMALL_TILES = Tiles(
+    "attention:small",  # where a head above 128, or a causal mask, needs the registers
     {"QUERIES": 64, "KEYS": 16, "num_warps": 8, "num_stages": 2, "grf_mode": "256"},
     cuda={"KEYS": 64, "num_warps": 4},
 )
@@ -38,7 +38,7 @@ def _plan(heads: int, kv_heads: int, head_size: int, strides: tuple[int, ...], c
         CAUSAL=causal,
         DESCRIPTORS=aligned,
         COLUMNS=columns,
-        **(TILES if columns <= 128 else WIDE_TILES).pick(),
+        **(SMALL_TILES if causal or columns > 128 else TILES).pick(),
     )
 
 

@@ -16,6 +16,7 @@ ROPE_TILES = Tiles(
     "dit.qk_norm_rope",
     {"ROWS": 8, "num_warps": 4},
     space={"ROWS": (8, 16, 32, 64), "num_warps": (1, 2, 4, 8)},
+    dg2={"num_warps": 8},
     cuda={"num_warps": 1},
 )
 SILU_TILES = Tiles("dit.silu_mul", {"COLUMNS": 1024, "num_warps": 4}, space=STREAM_SPACE)
