@@ -4,44 +4,58 @@ import argparse
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from sglang_xpu.ops.models import MODELS
-from tools.intel import compiler, launches, report, selection, toolchain
+from tools.intel import compiler, launches, report, selection, sglang_kernels, toolchain
+from tools.intel.launches import Use
 from tools.intel.verdict import judge
+
+
+def _uses(args: argparse.Namespace, families: Sequence[str]) -> Iterator[Use]:
+    models = [model for model in MODELS if not args.model or model.name in args.model]
+    for op in selection.chosen(args.ops):
+        for family in families:
+            yield from launches.uses(op, family, models)
+    if args.docs:
+        yield from sglang_kernels.attention_unaided(families)
+    if "sglang_attention" in args.ops or not args.ops:
+        yield from sglang_kernels.attention(families, models)
+    if "sglang_request" in args.ops or not (args.ops or args.model or args.kernel):  # This starts an engine.
+        yield from sglang_kernels.bookkeeping(families)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.intel", description=__doc__)
-    selection.add_arguments(parser)
+    selection.add_arguments(parser, others=("sglang_attention", "sglang_request"))
     parser.add_argument("-f", "--family", action="append", choices=compiler.FAMILIES, help="may be repeated")
-    parser.add_argument("-m", "--model", action="append", choices=[model.name for model in MODELS])
+    parser.add_argument("-m", "--model", action="append", choices=[model.name for model in MODELS], help="likewise")
     parser.add_argument("-k", "--kernel", default="", help="only kernels whose name holds this")
     parser.add_argument("-v", "--verbose", action="store_true", help="print every build")
-    args = parser.parse_args(argv)
+    args = selection.parse(parser, argv)
     families = args.family or compiler.FAMILIES
-    models = [model for model in MODELS if not args.model or model.name in args.model]
 
     start = time.monotonic()
-    uses = [
-        use
-        for op in selection.chosen(parser, args.ops)
-        for family in families
-        for use in launches.uses(op, family, models)
-        if args.kernel in use.variant.name
-    ]
-    if not uses:
-        parser.error("no kernel is launched for this choice of ops, families, models and kernels")
-    print(f"{len(uses)} builds with {toolchain.describe()}", flush=True)
+    print(f"Compiling with {toolchain.describe()}", flush=True)
     verdicts = []
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for verdict in pool.map(judge, uses):
+        for verdict in pool.map(judge, (use for use in _uses(args, families) if args.kernel in use.variant.name)):
             verdicts.append(verdict)
             if verdict.failure or verdict.warning or args.verbose:
                 print(report.line(verdict), flush=True)
-    print("\nMost bytes spilled / most registers (variants)\n")
-    print(report.by_kernel(verdicts, families, lambda verdict: verdict.use.op))
+    if not verdicts:
+        parser.error("no kernel is launched for this choice of ops, families, models and kernels")
+
+    print("\nMost bytes spilled / most registers (variants)")
+    for section, ours in ("ours", True), ("sglang", False):
+        if part := [verdict for verdict in verdicts if verdict.use.ours == ours]:
+            table = report.by_kernel(part, families)
+            print(f"\n{table}")
+            if args.docs:
+                report.record(section, table)
+    if args.docs:
+        report.record("versions", f"The tables come from {toolchain.describe()}.")
     failures = sum(bool(verdict.failure) for verdict in verdicts)
     print(f"\n{failures} of {len(verdicts)} builds failed, in {time.monotonic() - start:.0f} s.")
     return int(failures > 0)

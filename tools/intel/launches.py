@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 from triton.runtime import JITFunction
 
@@ -26,20 +25,38 @@ class Use:
     variant: Variant
     call: str
 
+    @property
+    def ours(self) -> bool:
+        return not self.op.startswith("sglang")
+
+
+_handlers: list[Handler] = []
+_launch = JITFunction.run
+
+
+def _run(kernel: Any, *args: Any, grid: tuple[int, ...], warmup: bool, **kwargs: Any) -> Any:
+    if not _handlers:
+        return _launch(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+    variant, arguments = specialise(kernel, args, kwargs)
+    return _handlers[-1](variant, grid, arguments)
+
+
+JITFunction.run = _run  # For good, since a seam keeps the method that it finds.
+
 
 @contextlib.contextmanager
 def diverted(handler: Handler) -> Iterator[None]:
     """Hands each launch, ours or SGLang's, to `handler(variant, grid, run-time arguments)` instead."""
 
-    def run(kernel: Any, *args: Any, grid: tuple[int, ...], warmup: bool = False, **kwargs: Any) -> None:
-        variant, arguments = specialise(kernel, args, kwargs)
-        handler(variant, grid, arguments)
-
     def ours(item: launch.Launch) -> None:
-        run(item.kernel.jit, *item.args, grid=item.grid, **item.constants, **item.options)
+        _run(item.kernel.jit, *item.args, grid=item.grid, warmup=False, **item.constants, **item.options)
 
-    with launch.intercept(ours), mock.patch.object(JITFunction, "run", run):
-        yield
+    _handlers.append(handler)
+    try:
+        with launch.intercept(ours):
+            yield
+    finally:
+        _handlers.pop()
 
 
 def uses(op: Op, family: str, models: Iterable[Model]) -> list[Use]:

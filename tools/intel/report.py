@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tools.intel.verdict import Verdict
@@ -14,16 +14,16 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (heading, ["---"] * len(heading), *rows))
 
 
-def by_kernel(verdicts: Iterable[Verdict], families: Sequence[str], label: Callable[[Verdict], str]) -> str:
-    """A row for each label and kernel, and a column for each family."""
+def by_kernel(verdicts: Iterable[Verdict], families: Sequence[str]) -> str:
+    """A row for each op and kernel, and a column for each family."""
     groups: dict[tuple[str, str], list[Verdict]] = defaultdict(list)
     for verdict in verdicts:
-        groups[label(verdict), f"`{verdict.use.variant.name}`"].append(verdict)
+        groups[verdict.use.op, f"`{verdict.use.variant.name}`"].append(verdict)
     rows = (
         (*key, *(_cell([verdict for verdict in group if verdict.use.family == family]) for family in families))
         for key, group in groups.items()
     )
-    return table(("Serves", "Kernel", *families), rows)
+    return table(("Op", "Kernel", *families), rows)
 
 
 def _cell(verdicts: list[Verdict]) -> str:

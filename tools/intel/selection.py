@@ -7,13 +7,25 @@ from sglang_xpu import ops
 from sglang_xpu.ops.spec import Op
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ops", nargs="*", metavar="OP", help="an op or a family of ops; all if none is named")
-    parser.add_argument("--docs", action="store_true", help="write the tables into docs/intel-compiler.md")
+def add_arguments(parser: argparse.ArgumentParser, others: Sequence[str] = ()) -> None:
+    """`others` are names that the caller knows beside the ops'."""
+    names = sorted({name for op in ops.declared().values() for name in (op.name, op.family)} | set(others))
+
+    def known(name: str) -> str:
+        if name not in names:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(names)}")
+        return name
+
+    parser.add_argument("ops", nargs="*", type=known, metavar="OP", help=f"any of {', '.join(names)}; all by default")
+    parser.add_argument("--docs", action="store_true", help="run everything, and update docs/intel-compiler.md")
 
 
-def chosen(parser: argparse.ArgumentParser, names: Sequence[str]) -> list[Op]:
-    known = list(ops.declared().values())
-    if unknown := set(names) - {name for op in known for name in (op.name, op.family)}:
-        parser.error(f"no op is called {', '.join(sorted(unknown))}; there are {', '.join(op.name for op in known)}")
-    return [op for op in known if not names or op.name in names or op.family in names]
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+    args = parser.parse_args(argv)
+    if args.docs and args != parser.parse_args(["--docs"]):
+        parser.error("--docs writes whole tables, so it takes no other argument")
+    return args
+
+
+def chosen(names: Sequence[str]) -> list[Op]:
+    return [op for op in ops.declared().values() if not names or op.name in names or op.family in names]

@@ -18,20 +18,20 @@ class Verdict:
     warning: str | None = None
 
 
-def judge(use: Use, ours: bool = True) -> Verdict:
+def judge(use: Use) -> Verdict:
     """SGLang's kernels must compile too, but their spills and their `tl.dot`s are only reported."""
     try:
         spirv = compiler.to_spirv(use.variant, compiler.features(use.family))
         if spirv.has_float64:
             return Verdict(use, failure="uses float64")
-        if ours and spirv.has_dot and not device.FAMILIES[use.family].matrix_units:
+        if use.ours and spirv.has_dot and not device.FAMILIES[use.family].matrix_units:
             return Verdict(use, failure="uses tl.dot, and this family gives it no matrix units")
         binary = compiler.to_binary(spirv, use.family)
     except CompileError as error:
         return Verdict(use, failure=f"does not compile: {error}")
-    if ours and spirv.has_dot and not binary.dpas:
+    if use.ours and spirv.has_dot and not binary.dpas:
         return Verdict(use, binary, failure="gets no DPAS for its tl.dot")
-    if ours and binary.spilled_bytes > SPILL_LIMIT:
+    if use.ours and binary.spilled_bytes > SPILL_LIMIT:
         spill = f"spills {binary.spilled_bytes:,} bytes with {binary.registers} registers"
         # Spills move erratically between versions of the compiler, and Debian keeps only the latest.
         if toolchain.versions() != toolchain.RECORDED:
