@@ -103,6 +103,8 @@ EMBEDDING_EDGES = [
 
 def layers(model: Model) -> list[tuple[int, Sizes]]:
     """Each adapted layer of a block: its inputs, and the outputs of each projection that it fuses."""
+    if model.lora_layers is not None:
+        return list(model.lora_layers)
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
     attention = [(model.hidden, (queries, keys, keys)), (queries, (model.hidden,))]
     mlp = [(model.hidden, (model.intermediate,) * 2), (model.intermediate, (model.hidden,))]

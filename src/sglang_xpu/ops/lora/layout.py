@@ -4,6 +4,7 @@ a is [slots, slices * max_rank, inputs]: an adapter of rank r keeps slice s in r
 b is [slots, outputs, max_rank], and `edges` bound each slice's outputs. All else in the pool may hold anything.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import triton
@@ -26,7 +27,7 @@ class Layer(NamedTuple):
 
     def blocks(self, columns: int) -> int:
         """How many blocks of so many columns cover the outputs, when none may cross from one slice to the next."""
-        return sum(cdiv(end - start, columns) for start, end in zip(self.edges, self.edges[1:], strict=False))
+        return sum(cdiv(end - start, columns) for start, end in itertools.pairwise(self.edges))
 
     def input_constants(self) -> dict[str, Any]:
         return {"INPUTS": self.inputs, "X_STRIDE": self.x_stride, "SLICES": self.slices, "MAX_RANK": self.max_rank}
