@@ -1,0 +1,115 @@
+"""Tries tiles one value at a time, and keeps a change if it is right and faster."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sglang_xpu import device, ops, providers, settings
+from sglang_xpu.bench import inputs, timing
+from sglang_xpu.ops import launch, tiles
+from sglang_xpu.ops.compare import compare
+from sglang_xpu.ops.models import Model
+from sglang_xpu.ops.spec import Case, Maker, Op
+from sglang_xpu.providers import tuned
+
+WORTHWHILE = 0.97  # a smaller gain may be noise
+
+Clock = Callable[[Sequence[timing.Call], bool], float]
+
+
+class Step(NamedTuple):
+    """A value to try in a table; with no table, the op's providers."""
+
+    op: Op
+    table: str = ""
+    name: str = ""
+    value: Any = None
+
+    def __str__(self) -> str:
+        return f"{self.table} {self.name}={self.value}" if self.table else f"{self.op.name} providers"
+
+
+class Tuner:
+    def __init__(self, model: Model, file: Path, clock: Clock = timing.seconds) -> None:
+        self.model, self.file, self.clock = model, file, clock
+        self.tuning = tuned.read(file) if file.exists() else tuned.Tuning()
+        self._times: dict[tuple[Any, ...], float] = {}
+        self._right: set[tuple[Any, ...]] = set()
+
+    def steps(self) -> list[Step]:
+        """Those not yet tried. Tables take turns, so that a run which is cut short has helped them all."""
+        used = {name: op for name, op in ops.declared().items() if inputs.timed_cases(op, self.model)}
+        turns = [
+            [Step(op, table.name, name, value) for name, values in table.space.items() for value in values]
+            for table in tiles.TABLES.values()
+            if (op := used.get(table.name.partition(":")[0])) and not op.declines(device.current())
+        ]
+        every = [*filter(None, itertools.chain(*itertools.zip_longest(*turns))), *map(Step, used.values())]
+        return [step for step in every if str(step) not in self.tuning.tried]
+
+    def take(self, step: Step) -> str:
+        """Says how it went. The step is on file before it runs, so one that kills the process is not run again."""
+        self.tuning.tried.append(str(step))
+        tuned.save(self.file, self.tuning)
+        try:
+            with tiles.trying(self.tuning.tiles):
+                return self._try_value(step) if step.table else self._try_providers(step.op)
+        except KeyboardInterrupt:
+            self.tuning.tried.pop()
+            raise
+        except Exception as error:
+            return f"dropped: {type(error).__name__}: {' '.join(str(error).split())[-160:]}"
+        finally:
+            tuned.save(self.file, self.tuning)
+
+    def _try_value(self, step: Step) -> str:
+        op, cases = step.op, inputs.timed_cases(step.op, self.model)
+        change = {step.table: self.tuning.tiles.get(step.table, {}) | {step.name: step.value}}
+        before = [_launches(op, case) for case in cases]
+        with tiles.trying(change):
+            changed = [case for case, old in zip(cases, before, strict=True) if _launches(op, case) != old]
+            if not changed:
+                return "no change"
+            after = [self._device_time(op, case) for case in changed]
+        ratio = statistics.geometric_mean(t / self._device_time(op, c) for t, c in zip(after, changed, strict=True))
+        if ratio > WORTHWHILE:
+            return f"{ratio:.2f} of the time"
+        with tiles.trying(change):
+            self._check(op, op.triton)
+        self.tuning.tiles |= change
+        return f"{ratio:.2f} of the time: kept"
+
+    def _try_providers(self, op: Op) -> str:
+        """By eager time, the host's share included, since that is what most servers run."""
+        times: dict[str, float] = {}
+        runs = {offer.provider: offer.run for offer in providers.offers(op.name) if offer.run and not offer.declined}
+        for provider, run in runs.items():
+            sets = (inputs.copies(op, case) for case in inputs.timed_cases(op, self.model))
+            times[provider] = statistics.geometric_mean(self.clock(inputs.calls(run, each), False) for each in sets)
+        usual, fastest = next(iter(times)), min(times, key=times.__getitem__)
+        if times[fastest] > WORTHWHILE * times[usual]:
+            return f"{usual} stays"
+        self._check(op, runs[fastest])
+        self.tuning.providers[op.name] = fastest
+        return f"{fastest} takes {times[fastest] / times[usual]:.2f} of {usual}'s time: kept"
+
+    def _device_time(self, op: Op, case: Case) -> float:
+        if (key := (op.name, case.name, _launches(op, case))) not in self._times:
+            self._times[key] = self.clock(inputs.calls(op.triton, inputs.copies(op, case)), True)
+        return self._times[key]
+
+    def _check(self, op: Op, run: Callable[..., Any]) -> None:
+        for case in op.shapes(self.model):
+            if (key := (op.name, case.name, run, _launches(op, case))) not in self._right:
+                compare(op, case, run, settings.device_kind())
+                self._right.add(key)
+
+
+def _launches(op: Op, case: Case) -> tuple[Any, ...]:
+    """What the wrapper would launch under the present tiles, found without running anything."""
+    found: list[tuple[Any, ...]] = []
+    with launch.intercept(lambda each: found.append((each.binding, each.grid))):
+        op.triton(**case.build(Maker("meta", case.dtype)))
+    return tuple(found)

@@ -1,0 +1,37 @@
+"""Find the fastest tiles and providers for this GPU, and save them for the server.
+
+Only candidates that match the reference are kept. It can be stopped at any time; run again, it goes on from there.
+"""
+
+import argparse
+import time
+
+from sglang_xpu.bench.tuner import Tuner
+from sglang_xpu.cli import Stop, _measuring
+from sglang_xpu.providers import tuned
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _measuring.add_model_arguments(parser)
+    parser.add_argument("--minutes", type=float, default=5, metavar="N", help="how long to go on (default: 5)")
+
+
+def run(args: argparse.Namespace) -> int:
+    _measuring.require_gpu()
+    end, model = time.monotonic() + args.minutes * 60, _measuring.model(args)
+    file = tuned.path(model if args.model else None)
+    try:
+        tuner = Tuner(model, file)
+        steps = tuner.steps()
+        for count, step in enumerate(steps, 1):
+            if time.monotonic() > end:
+                print(f"Out of time with {len(steps) - count + 1} left to try. Run this again to go on.")
+                break
+            print(f"[{count}/{len(steps)}] {step}:", end=" ", flush=True)
+            print(tuner.take(step))
+        else:
+            print("All is tried. To start again, delete the file.")
+    except (OSError, ValueError) as error:
+        raise Stop(str(error)) from None
+    print(f"The server will use {file}")
+    return 0
