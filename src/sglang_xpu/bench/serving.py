@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from sglang_xpu.bench import checkpoints
+from sglang_xpu.bench.tables import NO_LORA
 from sglang_xpu.host.remote_engine import RemoteEngine
 from sglang_xpu.ops.models import Model
-
-NO_LORA = "none"
 
 
 @dataclass(frozen=True)

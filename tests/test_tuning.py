@@ -1,0 +1,110 @@
+"""The tuner's logic, under a clock that counts programs instead of time."""
+
+import dataclasses
+import json
+import math
+
+import pytest
+import torch
+
+from sglang_xpu import ops, providers
+from sglang_xpu.bench import configs
+from sglang_xpu.bench.tuner import Step, Tuner
+from sglang_xpu.cli import main
+from sglang_xpu.ops import launch, tiles
+from sglang_xpu.ops.models import Model
+from sglang_xpu.providers import tuned
+from tests.harness import models
+
+MODEL = Model("tiny", torch.float32, 16, 1024, heads=1, kv_heads=1, head_size=16, rotary=16, vocab=8)
+OP = ops.declared()["activation"]
+LARGER, SMALLER = (Step(OP, "activation", "ELEMENTS", size) for size in (4096, 512))
+
+
+def programs(calls, graph):
+    grids = []
+    with launch.intercept(lambda each: grids.append(math.prod(each.grid))):
+        calls[0]()
+    return sum(grids) or 0.5  # torch launches none of ours, and so wins
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(providers, "_preferred", {})
+    yield tuned.path(MODEL)
+    tiles.adopt({})
+
+
+def test_only_a_faster_value_is_kept_and_the_server_takes_it(file):
+    tuner = Tuner(MODEL, file, programs)
+    assert "kept" not in tuner.take(SMALLER)
+    assert tuner.take(LARGER) == "0.50 of the time: kept"
+    assert "kept" in tuner.take(Step(OP))
+    assert tiles.adopted() == {}
+
+    tuned.apply(dataclasses.replace(MODEL, hidden=32))
+    assert tiles.adopted() == {}
+    tuned.apply(MODEL)
+    assert tiles.TABLES["activation"].pick()["ELEMENTS"] == 4096
+    assert providers.choice("activation").why == "measured fastest"
+
+
+def test_a_faster_value_that_is_wrong_is_dropped(file):
+    with launch.intercept(lambda each: each.constants["ROWS"] == 4 or each.run()):
+        assert Tuner(MODEL, file, programs).take(LARGER).startswith("dropped: Mismatch")
+    assert tuned.read(file).tiles == {}
+
+
+def test_an_interruption_loses_nothing_and_a_crash_is_not_repeated(file):
+    def interrupt(calls, graph):
+        assert SMALLER not in Tuner(MODEL, file).steps()  # as a run after a crash here would find it
+        raise KeyboardInterrupt
+
+    Tuner(MODEL, file, programs).take(LARGER)
+    with pytest.raises(KeyboardInterrupt):
+        Tuner(MODEL, file, interrupt).take(SMALLER)
+    again = Tuner(MODEL, file)
+    assert again.tuning.tiles == {"activation": {"ELEMENTS": 4096}}
+    assert SMALLER in again.steps() and LARGER not in again.steps()
+
+
+FORMAT_1 = {"format": 1, "tiles": {"rope": {"ELEMENTS": 256}}, "providers": {"kv_cache": "torch"}, "tried": []}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_of_format_1_opens_and_serves_any_model(encoding, file):
+    file.parent.mkdir(parents=True)
+    tuned.path(None).write_text(json.dumps(FORMAT_1), encoding=encoding)
+    tuned.apply(MODEL)
+    assert (tiles.adopted(), providers.choice("kv_cache").provider) == (FORMAT_1["tiles"], "torch")
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["", "[]", *(json.dumps(FORMAT_1 | bad) for bad in ({"format": 2}, {"tiles": {"rope": {"ELEMENTS": 3}}}))],
+)
+def test_a_damaged_file_costs_a_warning_and_is_left_as_it_is(content, file, caplog):
+    file.parent.mkdir(parents=True)
+    file.write_text(content)
+    tuned.apply(MODEL)
+    assert str(file) in caplog.text and tiles.adopted() == {}
+    with pytest.raises(ValueError, match="Delete it"):
+        Tuner(MODEL, file)
+    assert file.read_text() == content
+
+
+def test_a_config_gives_one_gpu_s_sizes():
+    folder = models.llama(
+        hidden_size=96, intermediate_size=160, num_attention_heads=6, num_key_value_heads=1, head_dim=16
+    )
+    model = configs.read(str(folder), "auto", tp_size=2, lora_rank=8)
+    assert (model.hidden, model.intermediate, model.heads, model.kv_heads, model.rotary) == (96, 80, 3, 1, 16)
+    assert model.dtype == torch.float16
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("command", ["tune", "bench"])
+def test_nothing_is_timed_on_the_simulator(command, capsys):
+    assert main([command]) == 1
+    assert "times would say nothing" in capsys.readouterr().err
