@@ -13,6 +13,7 @@ import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import signal
+import sys
 import tempfile
 import traceback
 from pathlib import Path
@@ -21,7 +22,7 @@ from unittest import mock
 import dill
 import psutil
 
-from tests.harness import rig
+from tests.harness import cold_cuda, rig
 
 ROOT = str(Path(__file__).parents[2])
 PR_SET_CHILD_SUBREAPER = 36
@@ -45,11 +46,19 @@ def _fork_server():
     return context
 
 
+@functools.cache
+def _forks_can_use_the_gpu():
+    with Child(context=_fork_server()) as child:
+        return child.call(cold_cuda.can_fork)
+
+
 class Child:
     """With `fresh`, a new interpreter that has imported nothing: slow, but `env` is there before SGLang's import."""
 
-    def __init__(self, env=None, fresh=False):
-        context = multiprocessing.get_context("spawn") if fresh else _fork_server()
+    def __init__(self, env=None, fresh=False, context=None):
+        if context is None:
+            fresh = fresh or (rig.ON_GPU and not _forks_can_use_the_gpu())
+            context = multiprocessing.get_context("spawn") if fresh else _fork_server()
         self._log = Path(tempfile.mkdtemp(dir=rig.scratch())) / "log"
         self._log.touch()
         self._pipe, theirs = context.Pipe()
@@ -105,6 +114,7 @@ def _keep(pipe, log, environment):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     os.environ.update(environment)
+    sys.path[:0] = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
     child = multiprocessing.get_context("fork").Process(target=_answer, args=(pipe,))
     child.start()
     pipe.close()

@@ -10,14 +10,15 @@ from types import SimpleNamespace
 
 import torch
 
-_QUESTIONS = [
+_QUESTIONS = (
     "is_available",
     "device_count",
     "current_device",
     "get_device_name",
     "get_device_capability",
     "is_bf16_supported",
-]
+    "mem_get_info",
+)
 _PLAIN = (int, float, str)
 
 _real = {}
@@ -28,7 +29,7 @@ def _ask(pipe):
     found = torch.cuda.get_device_properties(0)
     fields = {name: getattr(found, name) for name in dir(found) if not name.startswith("_")}
     properties = {name: value if isinstance(value, _PLAIN) else str(value) for name, value in fields.items()}
-    answers = {name: getattr(torch.cuda, name)() for name in (*_QUESTIONS, "mem_get_info")}
+    answers = {name: getattr(torch.cuda, name)() for name in _QUESTIONS}
     pipe.send(answers | {"get_device_properties": SimpleNamespace(**properties)})
 
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import os
 
 from tests.harness import inside, reference, rig
@@ -68,6 +69,15 @@ class Engine:
         after = self.since_launch()
         ran.kernels, ran.ops = after.kernels - before.kernels, after.ops - before.ops
         ran.replays = after.replays - before.replays
+
+    @contextlib.contextmanager
+    def breaking(self, kernel):
+        """Makes whatever the plugin's kernel of this name writes a little wrong. Captured graphs are not reached."""
+        self.flush_cache()
+        self.in_workers(functools.partial(inside.break_kernel, kernel))
+        yield
+        self.in_workers(functools.partial(inside.break_kernel, None))
+        self.flush_cache()
 
     def compare(self, names, prompts=None, new_tokens=3, adapters=None, score_prompt=True, model=None, **sampling):
         """Serves one batch, a request for each adapter's name (None for the base), and scores it with transformers.

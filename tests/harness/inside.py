@@ -11,11 +11,13 @@ from pathlib import Path
 from unittest import mock
 
 import dill
+import torch
 
 from tests.harness import cold_cuda, rig
 
 engine = None
 _set_up = False
+_broken = None
 
 ran = {"kernels": collections.Counter(), "ops": collections.Counter(), "graphs": collections.Counter()}
 _kept_open = []
@@ -64,7 +66,7 @@ def _count():
 
     def count_launch(item):
         ran["kernels"][item.kernel.name] += 1
-        item.run()
+        _run_wrongly(item) if item.kernel.name == _broken else item.run()
 
     choose = providers.choice
 
@@ -79,6 +81,21 @@ def _count():
     _kept_open[-1].__enter__()
     graph = device.module().CUDAGraph if rig.ON_GPU else device.module().XPUGraph
     graph.replay = counted(graph.replay, "graphs", "replays")
+
+
+def break_kernel(name, scheduler):
+    global _broken
+    _broken = name
+
+
+def _run_wrongly(launch):
+    tensors = [value for value in launch.args if isinstance(value, torch.Tensor) and value.is_floating_point()]
+    before = [tensor.clone() for tensor in tensors]
+    launch.run()
+    for tensor, old in zip(tensors, before, strict=True):
+        written = (tensor != old) & ~tensor.isnan()
+        if written.any():
+            tensor.add_(written * 0.3 * torch.randn_like(tensor))
 
 
 def _taking_functions(handle):

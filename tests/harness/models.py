@@ -1,4 +1,4 @@
-"""Tiny random models, and adapters for them as peft writes them. Each is made once a session, and is not to be edited."""
+"""Tiny random models, and adapters for them as peft writes them. Each is made once, so edit only a copy."""
 
 import hashlib
 import os

@@ -7,9 +7,15 @@ from tests.harness import cold_cuda, rig
 
 MODULES = [
     "sglang.srt.entrypoints.engine",
+    "sglang.srt.arg_groups.pipeline",
+    "sglang.srt.disaggregation.mooncake",
+    "sglang.srt.layers.attention.triton_backend",
+    "sglang.srt.lora.lora_manager",
     "sglang.srt.managers.scheduler",
-    "sglang.srt.models.llama",
-    "sglang.srt.models.qwen2",
+    "sglang.srt.mem_cache.unified_radix_cache",
+    "sglang.srt.models.registry",
+    "peft",
+    "transformers.models.llama.modeling_llama",
     "tests.harness.inside",
 ]
 
@@ -18,5 +24,9 @@ if rig.ON_GPU:
     cold_cuda.answer_from_memory()
 for name in MODULES:
     importlib.import_module(name)
+ledger = importlib.import_module("sglang_xpu.host.ledger")
+ledger.read()  # imports every seam's target
+ledger.read.cache_clear()
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")  # builds a table
 gc.freeze()  # or each fork's collections would walk, and so copy, every page
 gc.enable()

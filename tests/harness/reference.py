@@ -36,10 +36,18 @@ def load_network(model, adapter=None):
 
 
 @torch.no_grad()
-def _score(network, ids):
+def _distributions(network, ids):
     ids = torch.tensor([ids])
-    logits = network(input_ids=ids, attention_mask=torch.ones_like(ids)).logits
-    return logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+    return network(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0].log_softmax(-1)
+
+
+def _score(network, ids):
+    return _distributions(network, ids)[range(len(ids) - 1), ids[1:]]
+
+
+def distributions(model, adapter, ids):
+    """[tokens, vocabulary]: the logprobs of what follows each token."""
+    return _distributions(load_network(model, adapter), ids)
 
 
 def logprobs(model, adapter, ids):

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from sglang_xpu.simulator.cards import A770, B580, imitate
+from sglang_xpu.simulator.cards import A770, B580, fit, imitate
 
-__all__ = ["A770", "B580", "NOTICE", "environment", "imitate", "install"]
+__all__ = ["A770", "B580", "NOTICE", "environment", "fit", "imitate", "install"]
 
 NOTICE = "sglang-xpu: SIMULATING two Intel GPUs on the CPU. No GPU is used, and timings say nothing about one."
 

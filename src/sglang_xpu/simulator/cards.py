@@ -71,15 +71,20 @@ A770 = Card(
 fitted = B580
 
 
-@contextlib.contextmanager
-def imitate(card: Card) -> Iterator[None]:
+def fit(card: Card) -> None:
     """Swaps both GPUs for `card`, in this process and its forks."""
     global fitted
-    before, fitted = fitted, card
+    fitted = card
+
+
+@contextlib.contextmanager
+def imitate(card: Card) -> Iterator[None]:
+    before = fitted
+    fit(card)
     try:
         yield
     finally:
-        fitted = before
+        fit(before)
 
 
 def need_float64() -> None:

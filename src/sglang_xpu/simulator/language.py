@@ -15,28 +15,12 @@ from triton.runtime.interpreter import TensorHandle, interpreter_semantic
 
 SCALAR_TYPES = {
     name: tl.str_to_ty(name, None)
-    for name in ["u1", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "fp16", "fp32", "fp64"]
+    for name in ("u1", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "fp16", "fp32", "fp64")
 }
 
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(np, name)
-        for name in [
-            "exp",
-            "exp2",
-            "expm1",
-            "log",
-            "log2",
-            "log1p",
-            "tanh",
-            "sqrt",
-            "sin",
-            "cos",
-            "floor",
-            "ceil",
-            "rint",
-        ]
-    },
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p")},
+    **{name: getattr(np, name) for name in ("tanh", "sqrt", "sin", "cos", "floor", "ceil", "rint")},
     "fast_expf": np.exp,
     "fast_logf": np.log,
     "fast_log2f": np.log2,
