@@ -1,0 +1,86 @@
+"""Inputs for the convolution, laid out as a model lays them out."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.ops.spec import Maker
+
+# The parents of six drafts: 0 has the children 1 and 2, 1 has 3 and 4, and 4 has 5.
+TREE = (-1, 0, 0, 1, 1, 4)
+
+
+def pool(make: Maker, count: int, *shape: int, dtype: torch.dtype | None = None, std: float = 1.0) -> Tensor:
+    """[count, *shape], with a gap after each slot."""
+    size = math.prod(shape)
+    return make.normal(count, size + 16, dtype=dtype, std=std)[:, :size].unflatten(1, shape)
+
+
+def before_poison(make: Maker, rows: int, width: int) -> Tensor:
+    """[rows, width], with NaN after each row and after the last."""
+    whole = make.poisoned(rows + 1, width + 16)
+    whole[:rows, :width] = make.normal(rows, width)
+    return whole[:rows, :width]
+
+
+def slot_list(slots: int | Sequence[int]) -> list[int]:
+    """A number stands for a batch of that size."""
+    return list(range(slots)) if isinstance(slots, int) else list(slots)
+
+
+def packing(make: Maker, lengths: Sequence[int]) -> dict[str, Tensor]:
+    """Slots in falling order, of which the fourth is padding."""
+    slots = [-1 if index == 3 else len(lengths) - index for index in range(len(lengths))]
+    return {"slots": make.ints(slots), "starts": make.ints([0, *itertools.accumulate(lengths)])}
+
+
+def _layer(
+    make: Maker, tokens: int, count: int, channels: int, width: int = 4, odd: bool = False, kept: Any = None
+) -> dict[str, Any]:
+    """An `odd` layer has a bias and no activation. `kept` is the pool's type."""
+    return {
+        "x": before_poison(make, tokens, channels),
+        "pool": pool(make, count, channels, width - 1, dtype=kept),
+        "weight": make.normal(channels, width, std=0.5),
+        "bias": make.normal(channels) if odd else None,
+        "silu": not odd,
+    }
+
+
+def decode(make: Maker, slots: int | Sequence[int], **layer: Any) -> dict[str, Any]:
+    slots = slot_list(slots)
+    return _layer(make, len(slots), max(slots) + 2, **layer) | {"slots": make.ints(slots)}
+
+
+def prefill(make: Maker, lengths: Sequence[int], **layer: Any) -> dict[str, Any]:
+    resumed = make.ints([index % 3 != 2 for index in range(len(lengths))], torch.bool)
+    return _layer(make, sum(lengths), len(lengths) + 1, **layer) | packing(make, lengths) | {"resumed": resumed}
+
+
+def links(parents: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Each draft's first child and next sibling."""
+
+    def first(parent: int, after: int) -> int:
+        return next((node for node in range(after + 1, len(parents)) if parents[node] == parent), -1)
+
+    return [first(node, node) for node in range(len(parents))], [first(p, node) for node, p in enumerate(parents)]
+
+
+def verify(make: Maker, slots: Sequence[int], tree: bool, **layer: Any) -> dict[str, Any]:
+    count, drafts = len(slots), len(TREE)
+    arguments = _layer(make, count * drafts, max(slots) + 2, **layer)
+    arguments |= {
+        "x": arguments["x"].unflatten(0, (count, drafts)),
+        "slots": make.ints(slots),
+        "scratch": make.poisoned(count + 1, drafts, *arguments["pool"].shape[1:], dtype=arguments["pool"].dtype),
+        "rows": make.ints(range(count, 0, -1)),
+    }
+    if tree:
+        children, siblings = (make.ints([row] * count, torch.int64) for row in links(TREE))
+        parents = make.poisoned(count, drafts, dtype=torch.int64)
+        arguments |= {"children": children, "siblings": siblings, "parents": parents}
+    return arguments

@@ -1,0 +1,74 @@
+"""The parts of the gated delta rule that kernels share. A state tile is [value rows, COLUMNS], in float32."""
+
+import triton
+import triton.language as tl
+
+from sglang_xpu.ops.gdn import layout
+
+EPSILON = tl.constexpr(layout.EPSILON)
+
+
+@triton.jit
+def load(at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(at, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store(at: tl.tensor, values: tl.tensor, inside: tl.tensor) -> None:
+    tl.store(at, values.to(at.dtype.element_ty), inside)
+
+
+@triton.jit
+def pick(x: tl.tensor, index: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """x[wanted], where `index` counts along x's first axis."""
+    return tl.sum(tl.where(index == wanted, x, 0.0), 0)
+
+
+@triton.jit
+def unit(x: tl.tensor) -> tl.tensor:
+    """Each vector along the last axis, at unit length."""
+    return x * tl.rsqrt(tl.sum(x * x, len(x.shape) - 1, keep_dims=True) + EPSILON)
+
+
+@triton.jit
+def gates(a: tl.tensor, b: tl.tensor, log_rate: tl.tensor, bias: tl.tensor) -> tuple:
+    """The logarithm of the decay, and the write strength."""
+    x = a + bias
+    small = tl.exp(-tl.abs(x))
+    # log(1 + small) would round away the slow decays, which are those that a state remembers longest.
+    tail = tl.where(small < 0.03, small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4))), tl.log(1 + small))
+    return -tl.exp(log_rate) * (tl.maximum(x, 0.0) + tail), tl.sigmoid(b)
+
+
+@triton.jit
+def advance(state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor, strength: tl.tensor) -> tuple:
+    """One token's new state and its output. Rows are independent, and q carries the scale."""
+    state *= tl.exp(g)
+    delta = strength * (v - tl.sum(state * k[None, :], 1))
+    state += delta[:, None] * k[None, :]
+    return state, tl.sum(state * q[None, :], 1)
+
+
+@triton.jit
+def read_token(
+    q: tl.tensor,
+    k: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    log_rate: tl.tensor,
+    bias: tl.tensor,
+    head: tl.tensor,
+    GROUP: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple:
+    """A value head's scaled q, unit k and two gates, from pointers to one token."""
+    column = tl.arange(0, COLUMNS)
+    at, inside = head // GROUP * KEY_SIZE + column, column < KEY_SIZE
+    g, strength = gates(
+        tl.load(a + head).to(tl.float32),
+        tl.load(b + head).to(tl.float32),
+        tl.load(log_rate + head).to(tl.float32),
+        tl.load(bias + head).to(tl.float32),
+    )
+    return unit(load(q + at, inside)) * KEY_SIZE**-0.5, unit(load(k + at, inside)), g, strength

@@ -1,0 +1,198 @@
+"""A whole decode step in one launch: convolution, gates, delta rule and gated norm.
+
+The value heads of a group share the convolution's history of q and k, and the norm spans a value head. So a program
+owns a key head with its whole group, and then nothing that it writes is read by another.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sglang_xpu.device import planned
+from sglang_xpu.ops.conv.window import convolve, shift
+from sglang_xpu.ops.conv.window import sizes as conv_sizes
+from sglang_xpu.ops.gdn.buffered import advance_buffered, overlaps, ring_arguments, ring_position
+from sglang_xpu.ops.gdn.layout import Ring, pitch, sizes
+from sglang_xpu.ops.gdn.rule import advance, gates, load, pick, store, unit
+from sglang_xpu.ops.launch import Binding, kernel
+from sglang_xpu.ops.tiles import Tiles, next_power_of_2
+
+_SPACE = {"ROWS": (16, 32, 64, 128), "num_warps": (4, 8, 16, 32)}
+TILES = Tiles("gdn.step", {"ROWS": 32, "num_warps": 16}, _SPACE, cuda={"ROWS": 64, "num_warps": 8})
+BUFFERED = Tiles("gdn.step:buffered", {"ROWS": 32, "num_warps": 16}, _SPACE, cuda={"num_warps": 4})
+
+
+@triton.jit
+def _walk(
+    states: tl.tensor,
+    ahead: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    gs: tl.tensor,
+    strengths: tl.tensor,
+    real: tl.tensor,
+    GROUP: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Advances a group's states a tile at a time, starting from the tile `ahead`. Gives the outputs, shaped like v."""
+    ROWS: tl.constexpr = ahead.shape[0]
+    BLOCKS: tl.constexpr = v.shape[1] // ROWS
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, k.shape[0])[None, :]
+    member, blocks = tl.arange(0, v.shape[0]), tl.arange(0, v.shape[0] * BLOCKS)[:, None]
+    values = tl.reshape(v, (v.shape[0] * BLOCKS, ROWS))
+    results, inside = tl.zeros_like(values), (column < KEY_SIZE) & real
+    for block in range(GROUP * BLOCKS):
+        head, rows, state = block // BLOCKS, block % BLOCKS * ROWS + row, ahead
+        # The next tile travels while this one is worked on: a small batch has too few programs to hide the wait.
+        next_head, next_rows = (block + 1) // BLOCKS, (block + 1) % BLOCKS * ROWS + row
+        more = (next_rows < VALUE_SIZE) & inside & (next_head < GROUP)
+        ahead = load(states + (next_head * VALUE_SIZE + next_rows) * KEY_SIZE + column, more)
+        g, strength = pick(gs, member, head), pick(strengths, member, head)
+        state, result = advance(state, q, k, pick(values, blocks, block), g, strength)
+        store(states + (head * VALUE_SIZE + rows) * KEY_SIZE + column, state, (rows < VALUE_SIZE) & inside)
+        results = tl.where(blocks == block, result[None, :], results)
+    return tl.reshape(results, v.shape)
+
+
+@kernel
+def gdn_step(
+    qkvz: tl.tensor,
+    ba: tl.tensor,
+    conv_pool: tl.tensor,
+    conv_weight: tl.tensor,
+    log_rate: tl.tensor,
+    bias: tl.tensor,
+    norm_weight: tl.tensor,
+    pool: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    deltas: tl.tensor,
+    keys: tl.tensor,
+    decays: tl.tensor,
+    cursors: tl.tensor,
+    forced: tl.tensor,
+    deltas_pitch: tl.tensor,
+    keys_pitch: tl.tensor,
+    decays_pitch: tl.tensor,
+    qkvz_pitch: tl.tensor,
+    conv_pitch: tl.tensor,
+    pool_pitch: tl.tensor,
+    ba_pitch: tl.int64,
+    eps: tl.float32,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    VALUES: tl.constexpr,
+    LENGTH: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """out = rms_norm(delta_rule(silu(conv(q | k | v)))) * silu(z), for one token of each sequence.
+
+    qkvz is [tokens, q | k | v | z] and ba [tokens, b | a]. A program walks its group's states ROWS rows at a time.
+    MEMBERS and VALUES are GROUP and VALUE_SIZE, padded.
+    With a ring of LENGTH entries, the states are buffered.
+    """
+    HEADS: tl.constexpr = KEY_HEADS * GROUP
+    key_head, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    slot = tl.load(slots + token).to(tl.int64)
+    real, x, history = slot >= 0, qkvz + token * qkvz_pitch, conv_pool + slot * conv_pitch
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)
+    pool += slot * pool_pitch + key_head * (GROUP * VALUE_SIZE * KEY_SIZE)
+    in_key = column < KEY_SIZE
+    if not LENGTH:
+        ahead = load(pool + row * KEY_SIZE + column[None, :], (row < VALUE_SIZE) & in_key[None, :] & real)
+
+    member, flat = tl.arange(0, MEMBERS), tl.arange(0, MEMBERS * VALUES)
+    heads, in_group = key_head * GROUP + member, member < GROUP
+    value = (key_head * GROUP + flat // VALUES) * VALUE_SIZE + flat % VALUES
+    in_value = (flat < GROUP * VALUES) & (flat % VALUES < VALUE_SIZE)
+    q_at = key_head * KEY_SIZE + column
+    k_at, v_at = q_at + KEY_HEADS * KEY_SIZE, value + 2 * KEY_HEADS * KEY_SIZE
+    z = load(x + v_at + HEADS * VALUE_SIZE, in_value)
+    gain = z * tl.sigmoid(z) * load(norm_weight + flat % VALUES, in_value)
+    ba += token * ba_pitch + heads
+    a, b = load(ba + HEADS, in_group), load(ba, in_group)
+    gs, strengths = gates(a, b, load(log_rate + heads, in_group), load(bias + heads, in_group))
+    q, q_window = convolve(x, history, conv_weight, q_at, in_key, real, WIDTH, TAPS)
+    k, k_window = convolve(x, history, conv_weight, k_at, in_key, real, WIDTH, TAPS)
+    v, v_window = convolve(x, history, conv_weight, v_at, in_value, real, WIDTH, TAPS)
+    q, k = unit(q * tl.sigmoid(q)) * KEY_SIZE**-0.5, unit(k * tl.sigmoid(k))
+    v = tl.reshape(v * tl.sigmoid(v), (MEMBERS, VALUES))
+    tl.debug_barrier()
+    shift(history, q_window, q_at, in_key & real, WIDTH, TAPS)
+    shift(history, k_window, k_at, in_key & real, WIDTH, TAPS)
+    shift(history, v_window, v_at, in_value & real, WIDTH, TAPS)
+
+    if LENGTH:
+        cursor, flush, append = ring_position(cursors, forced, token, real, LENGTH)
+        keys += slot * keys_pitch + key_head * (LENGTH * KEY_SIZE)
+        along_q, along_k = overlaps(keys, cursor, q, k, KEY_SIZE, ENTRIES)
+        store(keys + cursor * KEY_SIZE + column, k, in_key & append)
+        results = tl.zeros_like(v)
+        for index in range(GROUP):
+            head = key_head * GROUP + index
+            result = advance_buffered(
+                pool + index * (VALUE_SIZE * KEY_SIZE), deltas + slot * deltas_pitch + head * (LENGTH * VALUE_SIZE),
+                keys, decays + slot * decays_pitch + head * LENGTH, q, k, pick(v, member[:, None], index),
+                pick(gs, member, index), pick(strengths, member, index), along_q, along_k,
+                cursor, flush, append, VALUE_SIZE, KEY_SIZE, ROWS,
+            )  # fmt: skip
+            results = tl.where(member[:, None] == index, result[None, :], results)
+    else:
+        results = _walk(pool, ahead, q, k, v, gs, strengths, real, GROUP, VALUE_SIZE, KEY_SIZE)
+    normed = results * tl.rsqrt(tl.sum(results * results, 1, keep_dims=True) / VALUE_SIZE + eps)
+    store(out + token * (HEADS * VALUE_SIZE) + value, tl.reshape(normed, (MEMBERS * VALUES,)) * gain, in_value)
+
+
+@planned
+def _plan(layout: tuple[tuple[int, ...], ...], length: int) -> tuple[Binding, int, int]:
+    """The launch, the key heads and the output's width. Keyed on the layout, so that it is checked only once."""
+    (_, heads, value_size, key_size), pool_strides, weight, weight_strides, conv_strides = layout
+    if pool_strides[1:] != (value_size * key_size, key_size, 1) or conv_strides[1:] != (weight[1] - 1, 1):
+        raise ValueError(f"A slot must be contiguous, but the pools' strides are {pool_strides} and {conv_strides}.")
+    key_heads, values = (weight[0] - heads * value_size) // (2 * key_size), next_power_of_2(value_size)
+    tiles = (BUFFERED if length else TILES).pick()
+    launch = gdn_step.bind(
+        **sizes(key_heads, heads, value_size, key_size),
+        **conv_sizes(weight, weight_strides),
+        MEMBERS=next_power_of_2(heads // key_heads),
+        VALUES=values,
+        LENGTH=length,
+        ENTRIES=next_power_of_2(length),
+        **tiles | {"ROWS": min(tiles["ROWS"], values)},
+    )
+    return launch, key_heads, heads * value_size
+
+
+_NO_RING = (None,) * 8
+
+
+def step(
+    qkvz: Tensor,
+    ba: Tensor,
+    conv_pool: Tensor,
+    conv_weight: Tensor,
+    log_rate: Tensor,
+    bias: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    pool: Tensor,
+    slots: Tensor,
+    ring: Ring | None = None,
+) -> Tensor:
+    pool_strides, conv_strides, tokens = pool.stride(), conv_pool.stride(), qkvz.shape[0]
+    layout = pool.shape, pool_strides, conv_weight.shape, conv_weight.stride(), conv_strides
+    launch, key_heads, width = _plan(layout, 0 if ring is None else ring.decays.shape[2])
+    out = qkvz.new_empty((tokens, width))
+    tensors = qkvz, ba, conv_pool, conv_weight, log_rate, bias, norm_weight, pool, slots.contiguous(), out
+    buffers = _NO_RING if ring is None else ring_arguments(ring)
+    launch((key_heads, tokens), *tensors, *buffers, pitch(qkvz), conv_strides[0], pool_strides[0], pitch(ba), eps)
+    return out

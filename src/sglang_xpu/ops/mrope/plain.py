@@ -1,0 +1,16 @@
+"""Multimodal rope in torch: plain rope, on a table with a row of angles for each token."""
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.ops.rope import plain
+
+
+def reference(q: Tensor, k: Tensor, positions: Tensor, axes: Tensor, cache: Tensor, head_size: int, neox: bool) -> None:
+    columns = [cache[positions[axis], column] for column, axis in enumerate(2 * axes.tolist())]
+    plain.reference(q, k, torch.arange(len(q)), torch.stack(columns, 1), head_size, neox)
+
+
+def mrope(q: Tensor, k: Tensor, positions: Tensor, axes: Tensor, cache: Tensor, head_size: int, neox: bool) -> None:
+    angles = cache.gather(0, positions[axes.repeat(2)].T)
+    plain.rope(q, k, torch.arange(len(q), device=q.device), angles, head_size, neox)
