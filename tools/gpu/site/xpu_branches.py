@@ -8,6 +8,7 @@ import sys
 ON_XPU = (
     "sglang.kernels.fused_op",
     "sglang.kernels.ops.sampling.renorm",
+    "sglang.kernels.ops.speculative.spec_tree",
     "sglang.srt.layers.activation",
     "sglang.srt.layers.attention.linear.gdn_backend",
     "sglang.srt.layers.dual_gemm",
@@ -23,6 +24,9 @@ ON_XPU = (
     "sglang.srt.models.qwen3",
     "sglang.srt.models.qwen3_5",
     "sglang.srt.models.qwen3_moe",
+    "sglang.srt.speculative.eagle_utils",
+    "sglang.srt.speculative.eagle_worker_v2",
+    "sglang.srt.speculative.spec_utils",
 )
 
 

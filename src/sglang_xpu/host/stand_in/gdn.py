@@ -1,0 +1,58 @@
+"""What a gated delta net calls in `sgl_kernel`: its convolution. SGLang puts channels before tokens, and we after."""
+
+from torch import Tensor
+
+from sglang_xpu.providers import serve
+
+__all__ = ["causal_conv1d_fn_xpu", "causal_conv1d_update_verify_xpu", "causal_conv1d_update_xpu"]
+
+OPS = ("conv.decode", "conv.prefill", "conv.verify")
+
+SILU = {None: False, "silu": True, "swish": True}
+
+
+def causal_conv1d_fn_xpu(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    activation: str | None,
+    conv_states: Tensor,
+    has_initial_state: Tensor,
+    cache_indices: Tensor,
+    query_start_loc: Tensor,
+    seq_lens_cpu: list[int] | None,  # a copy of what query_start_loc says
+) -> Tensor:
+    packing = cache_indices, query_start_loc, has_initial_state
+    return serve("conv.prefill")(x.T, conv_states, *packing, weight, bias, SILU[activation]).T
+
+
+def causal_conv1d_update_xpu(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    *,
+    conv_state_indices: Tensor,
+) -> Tensor:
+    return serve("conv.decode")(x, conv_state, conv_state_indices, weight, bias, SILU[activation])
+
+
+def causal_conv1d_update_verify_xpu(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    intermediate_conv_window: Tensor,
+    intermediate_state_indices: Tensor,
+    retrieve_next_token: Tensor | None,
+    retrieve_next_sibling: Tensor | None,
+    retrieve_parent_token: Tensor | None,
+    *,
+    bias: Tensor | None,
+    activation: str | None,
+    cache_indices: Tensor,
+) -> Tensor:
+    scratch = intermediate_conv_window, intermediate_state_indices
+    tree = retrieve_next_token, retrieve_next_sibling, retrieve_parent_token
+    return serve("conv.verify")(x.mT, conv_state, cache_indices, weight, bias, SILU[activation], *scratch, *tree).mT
