@@ -1,0 +1,97 @@
+"""Qwen3.5-4B's decode rate in the real engine, with and without buffering: python -m benchmarks.gdn_serving"""
+
+import argparse
+import json
+import random
+import statistics
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+import triton
+
+from sglang_xpu import device
+from sglang_xpu.host.remote_engine import RemoteEngine
+
+PROMPT, NEW, BATCHES = 32, 129, (8, 128)
+CONFIG = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 32,
+    "full_attention_interval": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "vocab_size": 248320,
+    "tie_word_embeddings": True,
+}
+OPTIONS = {
+    "load_format": "dummy",
+    "dtype": "bfloat16",
+    "skip_tokenizer_init": True,
+    "grammar_backend": "none",
+    "max_running_requests": max(BATCHES),
+    "max_total_tokens": max(BATCHES) * 256,
+    "mem_fraction_static": 0.97,  # the other limits set the size; this only must not be what limits it
+    "cuda_graph_backend_decode": "full",
+    "cuda_graph_bs_decode": list(BATCHES),
+    "cuda_graph_backend_prefill": "disabled",
+    "disable_radix_cache": True,
+    "max_mamba_cache_size": max(BATCHES),
+}
+SETUPS = {
+    "unbuffered": {},
+    "buffered": {"enable_linear_replayssm": True},
+    "buffered, no overlap": {
+        "enable_linear_replayssm": True,
+        "disable_overlap_schedule": True,
+    },  # as beside a radix cache
+}
+
+
+def seconds(engines, batch, new):
+    """Of one wave on each engine; all at once if they are several."""
+    prompts = [random.choices(range(2, 200), k=PROMPT) for _ in range(batch)]
+    for engine in engines:
+        engine.submit(input_ids=prompts, sampling_params={"temperature": 0, "max_new_tokens": new, "ignore_eos": True})
+    return max([engine.seconds() for engine in engines])
+
+
+def rows(engines):
+    for batch in BATCHES:
+        seconds(engines.values(), batch, 4)
+        for name, engine in engines.items():
+            decode = statistics.median(seconds([engine], batch, NEW) - seconds([engine], batch, 1) for _ in range(3))
+            row = {"setup": name, "batch": batch, "tokens_per_second": round(batch * (NEW - 1) / decode)}
+            print(row, flush=True)
+            yield row
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "gdn_serving.json")
+    args = parser.parse_args()
+    engines = {name: RemoteEngine(name) for name in SETUPS}
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+            rope |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+            transformers.Qwen3_5TextConfig(**CONFIG, rope_parameters=rope).save_pretrained(folder)
+            for name, engine in engines.items():
+                engine.start(model_path=folder, **OPTIONS | SETUPS[name])
+            measured = list(rows(engines))
+        finally:
+            for engine in engines.values():
+                engine.stop()
+            for engine in engines.values():
+                engine.wait()
+    rig = {"device": device.current().name, "torch": torch.__version__, "triton": triton.__version__}
+    args.output.write_text(json.dumps(rig | {"rows": measured}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
