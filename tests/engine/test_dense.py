@@ -176,6 +176,6 @@ def test_a_trained_model():
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["config.json", "model.safetensors"]
     )
     with serve(model, adapters={"a": models.adapter(model, std=0.02)}, context_length=512) as engine:
-        with engine.recording() as ran:
-            assert_right(engine.compare(["a"], [[504, 3575, 282, 4649, 314]], new_tokens=3))
+        assert_right(engine.compare(["a"], [[504, 3575, 282, 4649, 314]], new_tokens=3))
+        ran = engine.since_launch()
     assert lora_kernels(ran) and ran.kernels["rms_norm"]

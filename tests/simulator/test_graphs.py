@@ -38,6 +38,9 @@ def test_replay_reads_what_is_in_the_inputs_now(device):
         out = torch.empty(12, device=device)
         torch.mul(total, 2, out=out)
         out[0] = 7
+        out += torch.nn.functional.one_hot(rows, 12).sum(0)
+        out[out > 30] = 0.5
+        out = torch.where(out < -5, 1.0, out).clamp(max=20)
         return torch.nn.functional.linear(out.view(3, 4), table).softmax(-1)
 
     work()
@@ -88,6 +91,7 @@ def test_replay_repeats_a_pinned_upload(device):
         lambda x: x[: x.long().sum()],
         lambda x: x[[0, 1]],
         lambda x: x.unique(),
+        lambda x: torch.nn.functional.one_hot(x.long()),
         lambda x: x.repeat_interleave(x.long()),
         lambda x: x.copy_(torch.ones(4)),
         lambda x: torch.tensor([1], device="xpu"),

@@ -34,11 +34,17 @@ class Builder(InterpreterBuilder):
     def get_bf16(self, value: float) -> Any:
         return _rounded(np.array([value]))
 
+    def get_fp64(self, value: float) -> Any:
+        cards.need_float64()
+        return super().get_fp64(value)
+
     def get_double_ty(self) -> Any:
         cards.need_float64()
         return tl.float64
 
     def cast_impl(self, source: Any, target: Any) -> Any:
+        if target.scalar.is_fp64():
+            cards.need_float64()
         source = _widened(source)
         return _rounded(source.data) if target.scalar.is_bf16() else super().cast_impl(source, target)
 

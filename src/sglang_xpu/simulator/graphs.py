@@ -18,7 +18,6 @@ from sglang_xpu.simulator import memory
 from sglang_xpu.simulator.memory import HOST, place_of, storage_of, tensors_in
 
 aten = torch.ops.aten
-storage_at = torch._C._construct_storage_from_data_pointer
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _UNFILLED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
@@ -82,8 +81,9 @@ class Recorder(TorchDispatchMode):
         if id(storage) not in self.pool:
             if place_of(tensor) == HOST and not memory.is_pinned(tensor):
                 return tensor.clone()  # a number, passed by value
-            self.borrowed[StorageWeakRef(storage)] = f"{tensor.dtype} {list(tensor.shape)}"
-            storage = storage_at(storage.data_ptr(), storage.device, storage.nbytes())
+            if not memory.is_alias(tensor):
+                self.borrowed[StorageWeakRef(storage)] = f"{tensor.dtype} {list(tensor.shape)}"
+            storage = memory.storage_at(storage.data_ptr(), storage.device, storage.nbytes())
         view = torch.empty(0, dtype=tensor.dtype, device="cpu")
         return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
@@ -103,7 +103,7 @@ class Recorder(TorchDispatchMode):
             return self._record(op, args, kwargs)
 
     def _on_device(self, tensor: Tensor) -> bool:
-        return place_of(tensor) != HOST or (id(storage_of(tensor)) in self.pool and tensor.ndim > 0)
+        return place_of(tensor) != HOST or id(storage_of(tensor)) in self.pool
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op.namespace == "c10d":  # every rank captures it, so it can run, and its caller needs the handle

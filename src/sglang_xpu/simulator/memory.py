@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ HOST = -1  # a place is this or a GPU's index, as in `Tensor.get_device`
 
 _LAZY_FROM_BYTES = 1 << 24
 
-storage_of = torch._C.TensorBase.untyped_storage
+storage_of: Callable[[Tensor], Any] = torch._C.TensorBase.untyped_storage
+_storage_from_pointer: Callable[..., Any] = torch._C._construct_storage_from_data_pointer
 
 
 def place_of(tensor: Tensor) -> int:
@@ -49,6 +50,18 @@ def place_named(device: Any) -> int:
     return cards.selected.index if device.index is None else cards.checked(device.index)
 
 
+def storage_at(address: int, device: torch.device, size: int) -> Any:
+    """A storage over memory that another owns."""
+    place = place_named(device)
+    storage = _storage_from_pointer(address, device if place == HOST else torch.device("cpu"), size)
+    storage.__dict__.update(simulated_place=place, simulated_alias=True)
+    return storage
+
+
+def is_alias(tensor: Tensor) -> bool:
+    return "simulated_alias" in storage_of(tensor).__dict__
+
+
 def name_of(place: int) -> str:
     return "cpu" if place == HOST else f"xpu:{place}"
 
@@ -66,7 +79,8 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 def zeros(*args: Any, **kwargs: Any) -> Tensor:
     """`torch.zeros`, except that a large one takes memory only where it is written: SGLang fills a card with cache."""
     if kwargs.keys() <= {"size", "dtype", "device"}:
-        like = torch.empty(*args, **kwargs | {"device": "meta"})
+        described: dict[str, Any] = kwargs | {"device": "meta"}
+        like = torch.empty(*args, **described)
         if like.nbytes >= _LAZY_FROM_BYTES:
             pages = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE)
             return torch.frombuffer(pages, dtype=like.dtype, count=math.prod(like.shape)).view(like.shape).detach()

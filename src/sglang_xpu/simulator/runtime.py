@@ -45,13 +45,6 @@ def _always(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def _storage_at(address: int, device: torch.device, size: int) -> torch.UntypedStorage:
-    place = memory.place_named(device)
-    storage = graphs.storage_at(address, device if place == memory.HOST else torch.device("cpu"), size)
-    storage.__dict__["simulated_place"] = place
-    return storage
-
-
 class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, torch._C.Generator)
@@ -71,7 +64,7 @@ def _over_gloo(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-_SHARED = {
+_SHARED: dict[str, Any] = {
     "is_available": _always(True),
     "device_count": _always(cards.COUNT),
     "current_stream": streams.current_stream,
@@ -116,7 +109,7 @@ def install() -> None:
     vars(torch.accelerator).update(_SHARED | _ACCELERATOR)
     module_of = torch.get_device_module
     vars(torch).update(get_device_module=lambda device=None: module_of(device or "xpu"), Generator=Generator)
-    vars(torch._C).update(_construct_storage_from_data_pointer=_storage_at)
+    vars(torch._C).update(_construct_storage_from_data_pointer=memory.storage_at)
     torch.Tensor.record_stream = _always(None)  # type: ignore[method-assign]
     for name in ("init_process_group", "new_group"):
         setattr(torch.distributed, name, _over_gloo(getattr(torch.distributed, name)))

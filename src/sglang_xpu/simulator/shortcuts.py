@@ -1,11 +1,12 @@
 """Speed. The interpreter spends most of its time building types and broadcasting, not on a kernel's arithmetic.
 
-The common cases go straight to numpy here; anything else takes Triton's own way, which the tests compare them with.
+The common cases go straight to numpy here; anything else takes Triton's own way, and the tests compare the two.
 """
 
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -94,6 +95,62 @@ def _subscript(general: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
+def _spread(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if values.shape == shape:
+        return values
+    full = np.empty(shape, values.dtype)
+    full[...] = values
+    return full
+
+
+def _load(general: Callable[..., Any]) -> Callable[..., Any]:
+    def load(pointer: Any, mask: Any = None, other: Any = None, **options: Any) -> Any:
+        masked = type(mask) is tl.tensor and mask.dtype.name == "int1"
+        usual = type(pointer) is tl.tensor and type(pointer.dtype) is tl.pointer_type and not options
+        if usual and (masked or mask is other is None) and type(other) in (int, float, type(None)) and not other:
+            dtype, addresses = pointer.dtype.element_ty, pointer.handle.data
+            if dtype.name != "int1" and (not masked or not mask.sizes or _fits(mask.sizes, pointer.sizes)):
+                wanted = _spread(mask.handle.data, addresses.shape) if masked else np.ones(addresses.shape, bool)
+                zeros = np.zeros(addresses.shape, interpreter._get_np_dtype(dtype))
+                values = interpreter._interpreter.load(addresses, wanted, zeros, zeros.dtype)
+                return _tensor(values, dtype, pointer.sizes)
+        return general(pointer, mask, other, **options)
+
+    return load
+
+
+@functools.cache
+def _fits(sizes: tuple[int, ...], within: tuple[int, ...] | None) -> bool:
+    return np.broadcast_shapes(sizes, within or ()) == within
+
+
+def _where(general: Callable[..., Any]) -> Callable[..., Any]:
+    def where(condition: Any, x: Any, y: Any, **options: Any) -> Any:
+        if type(condition) is type(x) is tl.tensor and condition.dtype.name == "int1":
+            if type(y) is tl.tensor and y.dtype.name == x.dtype.name:
+                values = np.where(condition.handle.data, x.handle.data, y.handle.data)
+                return _tensor(values, x.dtype, condition.sizes or x.sizes or y.sizes)
+            if type(y) in (int, float) and x.dtype.name == "fp32":
+                values = np.where(condition.handle.data, x.handle.data, np.float32(y))
+                return _tensor(values, x.dtype, condition.sizes or x.sizes)
+        return general(condition, x, y, **options)
+
+    return where
+
+
+def _remembered(initialise: Callable[..., None]) -> Callable[..., None]:
+    known: dict[tuple[Any, ...], dict[str, Any]] = {}
+
+    def initialise_type(block: Any, element_ty: Any, shape: Any) -> None:
+        key = (element_ty.name, *map(operator.index, shape))
+        if key not in known:
+            initialise(block, element_ty, shape)
+            known[key] = dict(vars(block))
+        vars(block).update(known[key])
+
+    return initialise_type
+
+
 def install() -> None:
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # only a debug build reports it
@@ -104,6 +161,9 @@ def install() -> None:
         setattr(tl.tensor, f"__{name}__", _operator(function, getattr(tl.tensor, f"__{name}__")))
     for name, function in _ARITHMETIC.items():
         setattr(tl.tensor, f"__r{name}__", _operator(function, getattr(tl.tensor, f"__r{name}__"), reflected=True))
+    tl.block_type.__init__ = _remembered(tl.block_type.__init__)
+    tl.block_type.to_ir = lambda block, builder: block  # the interpreter's own form of a type is the type
+    tl.load, tl.where = _load(tl.load), _where(tl.where)
     tl.tensor.__and__ = _and(tl.tensor.__and__)
     tl.tensor.__getitem__ = _subscript(tl.tensor.__getitem__)
 

@@ -14,7 +14,7 @@ _numbers = itertools.count(1)
 
 class Event(torch.Event):
     def __new__(cls, *args: Any, **kwargs: Any) -> "Event":
-        return super().__new__(cls, device="cpu")  # type: ignore[call-arg]
+        return super().__new__(cls, device="cpu")
 
     def __init__(self, enable_timing: bool = False, **options: Any) -> None:
         self._timing = enable_timing
@@ -40,7 +40,7 @@ class Event(torch.Event):
 
 class Stream(torch.Stream):
     def __new__(cls, *args: Any, **kwargs: Any) -> "Stream":
-        return super().__new__(cls, device="cpu")  # type: ignore[call-arg]
+        return super().__new__(cls, device="cpu")
 
     def __init__(self, device: Any = None, priority: int = 0) -> None:
         self._device = torch.device("xpu", memory.place_named("xpu" if device is None else device))
@@ -48,9 +48,9 @@ class Stream(torch.Stream):
         self.sycl_queue = next(_numbers)
         self.priority = priority
 
-    device = property(lambda self: self._device)  # type: ignore[assignment]
-    device_index = property(lambda self: self._device.index)  # type: ignore[assignment]
-    stream_id = property(lambda self: self.sycl_queue)  # type: ignore[assignment]
+    device = property(lambda self: self._device)
+    device_index = property(lambda self: self._device.index)
+    stream_id = property(lambda self: self.sycl_queue)
 
     def __eq__(self, other: object) -> bool:
         return self is other

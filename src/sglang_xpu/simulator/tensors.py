@@ -142,7 +142,7 @@ def _to(func: Function, tensor: Tensor, *args: Any, copy: bool = False, **kwargs
         place = place_of(target)
     elif device is not None:
         place = memory.place_named(device)
-    options = {"device": device if place == HOST else _CPU, "dtype": dtype, "copy": copy or place != origin}
+    options: Keywords = {"device": device if place == HOST else _CPU, "dtype": dtype, "copy": copy or place != origin}
     if layout is not None:
         options["memory_format"] = layout
     if place == origin == HOST:
@@ -195,12 +195,20 @@ def _copy(func: Function, target: Tensor, source: Any, non_blocking: bool = Fals
     return graphs.on_device(func, (target, source), {})
 
 
+def _one_hot(func: Function, tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """The CPU's version reads its input to check it. A device's does so only to count the classes."""
+    if num_classes < 0 or not graphs.capturing():
+        return _run(func, (tensor, num_classes), {}, [], place_of(tensor))
+    with Simulation():
+        return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
+
+
 def _if_on_device(value: Callable[[int], Any]) -> Function:
     return lambda func, tensor: func(tensor) if (place := place_of(tensor)) == HOST else value(place)
 
 
 _ANSWERS: dict[Any, Function] = {
-    Tensor.device.__get__: _if_on_device(_DEVICES.__getitem__),  # type: ignore[attr-defined]
+    Tensor.device.__get__: _if_on_device(_DEVICES.__getitem__),
     Tensor.is_xpu.__get__: _if_on_device(lambda place: True),  # type: ignore[attr-defined]
     Tensor.is_cpu.__get__: _if_on_device(lambda place: False),  # type: ignore[attr-defined]
     Tensor.get_device: _if_on_device(int),
@@ -209,6 +217,7 @@ _ANSWERS: dict[Any, Function] = {
     Tensor.cpu: lambda func, tensor, **kwargs: _to(func, tensor, _CPU, **kwargs),
     Tensor.xpu: _xpu,
     Tensor.copy_: _copy,
+    torch.nn.functional.one_hot: _one_hot,
     Tensor.numpy: _numpy,
     Tensor.__array__: _numpy,
     Tensor.tolist: _tolist,

@@ -1,0 +1,75 @@
+"""Each shortcut against Triton's own way to the same result."""
+
+import itertools
+import operator
+
+import numpy as np
+import pytest
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import interpreter_semantic as semantic
+
+pytestmark = pytest.mark.simulator
+
+NUMBERS = [0, 3, -7, 2**31 - 1, 2**31, -(2**40), 0.1, True]
+OPERATORS = {
+    operator.add: lambda a, b: semantic.add(a, b, False),
+    operator.sub: lambda a, b: semantic.sub(a, b, False),
+    operator.mul: lambda a, b: semantic.mul(a, b, False),
+    operator.lt: lambda a, b: semantic.less_than(semantic.to_tensor(a), semantic.to_tensor(b)),
+    operator.le: lambda a, b: semantic.less_equal(semantic.to_tensor(a), semantic.to_tensor(b)),
+    operator.gt: lambda a, b: semantic.greater_than(semantic.to_tensor(a), semantic.to_tensor(b)),
+    operator.ge: lambda a, b: semantic.greater_equal(semantic.to_tensor(a), semantic.to_tensor(b)),
+    operator.eq: lambda a, b: semantic.equal(semantic.to_tensor(a), semantic.to_tensor(b)),
+    operator.and_: semantic.and_,
+}
+
+
+def shaped(row):
+    """A scalar, a row, a column, and a row that fits neither."""
+    return [tl.max(row), row, semantic.expand_dims(row, 1), tl.reshape(tl.join(row, row), (8,))]
+
+
+def operands():
+    row = tl.arange(0, 4) * 700_000_000 - 3
+    return [x.to(dtype) for x in shaped(row) for dtype in (tl.int1, tl.int32, tl.int64, tl.uint32, tl.float32)]
+
+
+def outcome(function, *args):
+    try:
+        with np.errstate(all="ignore"):
+            result = function(*args)
+    except (ValueError, TypeError, AssertionError, OverflowError, tl.semantic.IncompatibleTypeErrorImpl):
+        return "refused"
+    return str(result.type), result.handle.data.dtype, result.handle.data.tolist()
+
+
+@pytest.mark.parametrize("quick", OPERATORS, ids=lambda function: function.__name__)
+def test_operators(quick):
+    tensors = operands()
+    for pair in itertools.chain(
+        itertools.product(tensors, tensors + NUMBERS), itertools.product(NUMBERS[:-1], tensors)
+    ):
+        assert outcome(quick, *pair) == outcome(OPERATORS[quick], *pair), pair
+
+
+def test_pointer_arithmetic():
+    pointer = interpreter._implicit_cvt(torch.zeros(1, dtype=torch.float16))
+    for pair in itertools.product([pointer, pointer + tl.arange(0, 4)], operands() + NUMBERS):
+        assert outcome(operator.add, *pair) == outcome(OPERATORS[operator.add], *pair), pair
+
+
+def test_where():
+    tensors = operands()
+    for triple in itertools.product(tensors[::5], tensors, tensors + NUMBERS):
+        assert outcome(tl.where, *triple) == outcome(tl.core.where, *triple), triple
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int32, torch.bfloat16, torch.float32])
+def test_load(dtype):
+    values = torch.arange(16).to(dtype)
+    pointers = [interpreter._implicit_cvt(values) + offsets for offsets in shaped(tl.arange(0, 4))]
+    masks = [None, *(offsets % 2 == 1 for offsets in shaped(tl.arange(0, 4)))]
+    for triple in itertools.product(pointers, masks, [None, 0, 0.0, 1]):
+        assert outcome(tl.load, *triple) == outcome(tl.core.load, *triple), triple
