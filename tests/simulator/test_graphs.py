@@ -37,7 +37,7 @@ def test_replay_reads_what_is_in_the_inputs_now(device):
         total[1:] += picked[1:].cumsum(0)
         out = torch.empty(12, device=device)
         torch.mul(total, 2, out=out)
-        out[0] = 7
+        out[:2] = 7
         out += torch.nn.functional.one_hot(rows, 12).sum(0)
         out[out > 30] = 0.5
         out = torch.where(out < -5, 1.0, out).clamp(max=20)
