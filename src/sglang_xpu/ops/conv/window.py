@@ -43,9 +43,10 @@ def convolve(
 ) -> tuple:
     """The weighted sum of a history and one new token, and their window, for `shift`."""
     tap, channel, inside = tl.arange(0, TAPS)[None, :], channel[:, None], inside[:, None]
-    old = tl.load(history + channel * (WIDTH - 1) + tap, inside & real & (tap < WIDTH - 1), 0.0).to(tl.float32)
-    window = tl.where(tap == WIDTH - 1, tl.load(x + channel, inside, 0.0).to(tl.float32), old)
     weights = tl.load(weight + channel * WIDTH + tap, inside & (tap < WIDTH), 0.0).to(tl.float32)
+    new = tl.load(x + channel, inside, 0.0).to(tl.float32)
+    old = tl.load(history + channel * (WIDTH - 1) + tap, inside & real & (tap < WIDTH - 1), 0.0).to(tl.float32)
+    window = tl.where(tap == WIDTH - 1, new, old)
     return tl.sum(window * weights, 1), window
 
 

@@ -85,11 +85,10 @@ def gdn_step(
     GROUP: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     KEY_SIZE: tl.constexpr,
-    COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
     MEMBERS: tl.constexpr,
-    VALUES: tl.constexpr,
+    SIZE: tl.constexpr,
     LENGTH: tl.constexpr,
     ENTRIES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -97,39 +96,36 @@ def gdn_step(
     """out = rms_norm(delta_rule(silu(conv(q | k | v)))) * silu(z), for one token of each sequence.
 
     qkvz is [tokens, q | k | v | z] and ba [tokens, b | a]. A program walks its group's states ROWS rows at a time.
-    MEMBERS and VALUES are GROUP and VALUE_SIZE, padded.
+    It convolves its channels as one block, [MEMBERS, SIZE]: a row for each value head, then q, then k.
     With a ring of LENGTH entries, the states are buffered.
     """
     HEADS: tl.constexpr = KEY_HEADS * GROUP
     key_head, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     real, x, history = slot >= 0, qkvz + token * qkvz_pitch, conv_pool + slot * conv_pitch
-    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, SIZE)
     pool += slot * pool_pitch + key_head * (GROUP * VALUE_SIZE * KEY_SIZE)
     in_key = column < KEY_SIZE
     if not LENGTH:
         ahead = load(pool + row * KEY_SIZE + column[None, :], (row < VALUE_SIZE) & in_key[None, :] & real)
 
-    member, flat = tl.arange(0, MEMBERS), tl.arange(0, MEMBERS * VALUES)
-    heads, in_group = key_head * GROUP + member, member < GROUP
-    value = (key_head * GROUP + flat // VALUES) * VALUE_SIZE + flat % VALUES
-    in_value = (flat < GROUP * VALUES) & (flat % VALUES < VALUE_SIZE)
-    q_at = key_head * KEY_SIZE + column
-    k_at, v_at = q_at + KEY_HEADS * KEY_SIZE, value + 2 * KEY_HEADS * KEY_SIZE
-    z = load(x + v_at + HEADS * VALUE_SIZE, in_value)
-    gain = z * tl.sigmoid(z) * load(norm_weight + flat % VALUES, in_value)
+    member, flat = tl.arange(0, MEMBERS), tl.arange(0, MEMBERS * SIZE)
+    heads, in_group, part, offset = key_head * GROUP + member, member < GROUP, flat // SIZE, flat % SIZE
+    value, in_value = (key_head * GROUP + part) * VALUE_SIZE + offset, (part < GROUP) & (offset < VALUE_SIZE)
+    key = ((part - GROUP) * KEY_HEADS + key_head) * KEY_SIZE + offset
+    channel = tl.where(part < GROUP, 2 * KEY_HEADS * KEY_SIZE + value, key)
+    inside = tl.where(part < GROUP, in_value, (part < GROUP + 2) & (offset < KEY_SIZE))
+    z, gain = load(x + channel + HEADS * VALUE_SIZE, in_value), load(norm_weight + offset, in_value)
     ba += token * ba_pitch + heads
     a, b = load(ba + HEADS, in_group), load(ba, in_group)
-    gs, strengths = gates(a, b, load(log_rate + heads, in_group), load(bias + heads, in_group))
-    q, q_window = convolve(x, history, conv_weight, q_at, in_key, real, WIDTH, TAPS)
-    k, k_window = convolve(x, history, conv_weight, k_at, in_key, real, WIDTH, TAPS)
-    v, v_window = convolve(x, history, conv_weight, v_at, in_value, real, WIDTH, TAPS)
-    q, k = unit(q * tl.sigmoid(q)) * KEY_SIZE**-0.5, unit(k * tl.sigmoid(k))
-    v = tl.reshape(v * tl.sigmoid(v), (MEMBERS, VALUES))
+    rates, biases = load(log_rate + heads, in_group), load(bias + heads, in_group)
+    mixed, window = convolve(x, history, conv_weight, channel, inside, real, WIDTH, TAPS)
     tl.debug_barrier()
-    shift(history, q_window, q_at, in_key & real, WIDTH, TAPS)
-    shift(history, k_window, k_at, in_key & real, WIDTH, TAPS)
-    shift(history, v_window, v_at, in_value & real, WIDTH, TAPS)
+    shift(history, window, channel, inside & real, WIDTH, TAPS)
+    gs, strengths = gates(a, b, rates, biases)
+    v = tl.reshape(mixed * tl.sigmoid(mixed), (MEMBERS, SIZE))
+    units = unit(v)
+    q, k = pick(units, member[:, None], GROUP) * KEY_SIZE**-0.5, pick(units, member[:, None], GROUP + 1)
 
     if LENGTH:
         cursor, flush, append = ring_position(cursors, forced, token, real, LENGTH)
@@ -149,7 +145,8 @@ def gdn_step(
     else:
         results = _walk(pool, ahead, q, k, v, gs, strengths, real, GROUP, VALUE_SIZE, KEY_SIZE)
     normed = results * tl.rsqrt(tl.sum(results * results, 1, keep_dims=True) / VALUE_SIZE + eps)
-    store(out + token * (HEADS * VALUE_SIZE) + value, tl.reshape(normed, (MEMBERS * VALUES,)) * gain, in_value)
+    gated = tl.reshape(normed, (MEMBERS * SIZE,)) * gain * z * tl.sigmoid(z)
+    store(out + token * (HEADS * VALUE_SIZE) + value, gated, in_value)
 
 
 @planned
@@ -158,16 +155,17 @@ def _plan(layout: tuple[tuple[int, ...], ...], length: int) -> tuple[Binding, in
     (_, heads, value_size, key_size), pool_strides, weight, weight_strides, conv_strides = layout
     if pool_strides[1:] != (value_size * key_size, key_size, 1) or conv_strides[1:] != (weight[1] - 1, 1):
         raise ValueError(f"A slot must be contiguous, but the pools' strides are {pool_strides} and {conv_strides}.")
-    key_heads, values = (weight[0] - heads * value_size) // (2 * key_size), next_power_of_2(value_size)
-    tiles = (BUFFERED if length else TILES).pick()
+    key_heads = (weight[0] - heads * value_size) // (2 * key_size)
+    tiles, shape = (BUFFERED if length else TILES).pick(), sizes(key_heads, heads, value_size, key_size)
+    size = max(shape.pop("COLUMNS"), next_power_of_2(value_size))
     launch = gdn_step.bind(
-        **sizes(key_heads, heads, value_size, key_size),
+        **shape,
         **conv_sizes(weight, weight_strides),
-        MEMBERS=next_power_of_2(heads // key_heads),
-        VALUES=values,
+        MEMBERS=next_power_of_2(shape["GROUP"] + 2),
+        SIZE=size,
         LENGTH=length,
         ENTRIES=next_power_of_2(length),
-        **tiles | {"ROWS": min(tiles["ROWS"], values)},
+        **tiles | {"ROWS": min(tiles["ROWS"], size)},
     )
     return launch, key_heads, heads * value_size
 
