@@ -29,7 +29,7 @@ HEADROOM = tl.constexpr(16.0)
 
 TILES = Tiles(
     "gdn.prefill",
-    {"CHUNK": 16, "solve_warps": 4, "ROWS": 32, "scan_warps": 4, "stages": 2},
+    {"CHUNK": 16, "solve_warps": 2, "ROWS": 32, "scan_warps": 4, "stages": 2},
     {
         "CHUNK": (16, 32, 64),
         "solve_warps": (2, 4, 8),
@@ -37,7 +37,7 @@ TILES = Tiles(
         "scan_warps": (2, 4, 8),
         "stages": (1, 2, 3),
     },
-    cuda={"CHUNK": 64, "ROWS": 64, "stages": 3},
+    cuda={"CHUNK": 64, "solve_warps": 4, "ROWS": 64, "stages": 3},
 )
 
 

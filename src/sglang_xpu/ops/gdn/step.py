@@ -18,8 +18,9 @@ from sglang_xpu.ops.launch import Binding, kernel
 from sglang_xpu.ops.tiles import Tiles, next_power_of_2
 
 _SPACE = {"ROWS": (16, 32, 64, 128), "num_warps": (4, 8, 16, 32)}
-TILES = Tiles("gdn.step", {"ROWS": 32, "num_warps": 16}, _SPACE, cuda={"ROWS": 64, "num_warps": 8})
-BUFFERED = Tiles("gdn.step:buffered", {"ROWS": 32, "num_warps": 16}, _SPACE, cuda={"num_warps": 4})
+_NARROW = {"ROWS": 16, "warp_size": 16}  # its registers are half as wide
+TILES = Tiles("gdn.step", {"ROWS": 32, "num_warps": 16}, _SPACE, dg2=_NARROW, cuda={"ROWS": 64, "num_warps": 8})
+BUFFERED = Tiles("gdn.step:buffered", {"ROWS": 32, "num_warps": 16}, _SPACE, dg2=_NARROW, cuda={"num_warps": 4})
 
 
 @triton.jit
