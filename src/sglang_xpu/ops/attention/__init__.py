@@ -48,6 +48,14 @@ def _build_packed(
     return {"q": q, "k": k, "v": v, "scale": 2 * size**-0.5, "causal": causal} | where
 
 
+def _build_peaked(make: Maker, peak: float, level: float = 0.0, causal: bool = False) -> dict[str, Any]:
+    """For every other query, one key scores about `peak` and the rest about `level`. The other queries are tame."""
+    q, k, v = (torch.randn(1, tokens, 1, 128, generator=make.generator) for tokens in (20, 200, 200))
+    q[:, ::2, :, 0], q[:, 1::2, :, 0], k[..., 0], k[:, 100, :, 0] = 10, 0, level, peak
+    q, k, v = (make.put(x.to(make.dtype)) for x in (q, k, v))
+    return {"q": q, "k": k, "v": v, "scale": 0.1, "causal": causal}
+
+
 def _at_model(build: Callable[..., dict[str, Any]], **sizes: Any) -> Callable[[Model], Iterator[Case]]:
     def cases(model: Model) -> Iterator[Case]:
         if model.dit_heads:
@@ -75,7 +83,7 @@ OPS = (
         edges=[
             case(_build, HALF, queries=150, keys=150, size=128, heads=4, group=2, causal=True),
             case(_build, BRAIN, queries=130, keys=77, size=64, batch=2, layout="by_head"),
-            case(_build, HALF, queries=5, keys=70, size=32, causal=True, layout="unaligned"),
+            case(_build, BRAIN, queries=5, keys=70, size=32, causal=True, layout="unaligned"),
             case(_build, HALF, queries=66, keys=35, size=256, heads=1),
             case(_build, HALF, queries=1, keys=1, size=160, heads=1),
         ],
@@ -109,8 +117,11 @@ OPS = (
         dispatch.chunk,
         edges=[
             case(_build, BRAIN, queries=96, keys=67, size=128),
-            case(_build, HALF, queries=140, keys=9, size=40, group=2, batch=2, causal=True),
-            case(_build, HALF, queries=3, keys=0, size=64),
+            case(_build, BRAIN, queries=140, keys=9, size=40, group=2, batch=2, causal=True),
+            case(_build, BRAIN, queries=3, keys=0, size=64),
+            *(case(_build_peaked, BRAIN, peak=peak) for peak in (60, 88, 500)),
+            *(case(_build_peaked, BRAIN, peak=level, level=level) for level in (-50, -90, -500)),
+            case(_build_peaked, BRAIN, peak=500, causal=True),
         ],
         shapes=_at_model(_build, queries=40, keys=70),
         work=_work,

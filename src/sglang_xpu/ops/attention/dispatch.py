@@ -13,22 +13,24 @@ from sglang_xpu.ops.tiles import Tiles, cdiv, next_power_of_2
 LARGEST_HEAD = 256
 DTYPES = (torch.float16, torch.bfloat16)
 
-# On Intel a warp keeps 8 queries and 32 keys. With twice as many of either, it spills.
+# On Intel a warp keeps 8 queries and 16 keys. With twice as many of either, it spills.
 TILES = Tiles(
     "attention",
-    {"QUERIES": 128, "KEYS": 32, "num_warps": 16, "num_stages": 2, "grf_mode": "256"},
+    {"QUERIES": 128, "KEYS": 16, "num_warps": 16, "num_stages": 2, "grf_mode": "256"},
     space={"QUERIES": (64, 128, 256), "KEYS": (16, 32, 64, 128), "num_warps": (4, 8, 16, 32), "num_stages": (2, 3)},
     cuda={"KEYS": 64, "num_warps": 4},
 )
-SMALL_TILES = Tiles(
-    "attention:small",  # where a head above 128, or a causal mask, needs the registers
+WIDE_TILES = Tiles(
+    "attention:wide",  # for heads above 128
     {"QUERIES": 64, "KEYS": 16, "num_warps": 8, "num_stages": 2, "grf_mode": "256"},
     cuda={"KEYS": 64, "num_warps": 4},
 )
 
 
 @planned
-def _plan(heads: int, kv_heads: int, head_size: int, strides: tuple[int, ...], causal: bool, aligned: bool) -> Binding:
+def _plan(
+    dtype: torch.dtype, heads: int, kv_heads: int, head_size: int, strides: tuple[int, ...], causal: bool, aligned: bool
+) -> Binding:
     columns = max(next_power_of_2(head_size), 32)
     return flash_attention.bind(
         **dict(zip(("Q_STRIDE", "K_STRIDE", "V_STRIDE"), strides, strict=True)),
@@ -36,9 +38,10 @@ def _plan(heads: int, kv_heads: int, head_size: int, strides: tuple[int, ...], c
         GROUP=heads // kv_heads,
         HEAD_SIZE=head_size,
         CAUSAL=causal,
+        FIXED_TOP=dtype == torch.bfloat16 and columns <= 128,  # a wider head would spill on Intel
         DESCRIPTORS=aligned,
         COLUMNS=columns,
-        **(SMALL_TILES if causal or columns > 128 else TILES).pick(),
+        **(WIDE_TILES if columns > 128 else TILES).pick(),
     )
 
 
@@ -61,7 +64,7 @@ def _attend(
         )
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
     strides = q.stride(1), k.stride(1), v.stride(1)
-    launch = _plan(heads, kv_heads, head_size, strides, causal, all(map(_aligned, (q, k, v))))
+    launch = _plan(q.dtype, heads, kv_heads, head_size, strides, causal, all(map(_aligned, (q, k, v))))
     sequences, block = 0 if bounds is None else len(bounds) - 1, launch.constants["QUERIES"]
     out = q.new_empty(q.shape)
     outer = (x.stride(dim) for x in (q, k, v) for dim in (0, 2))

@@ -5,6 +5,10 @@ import triton.language as tl
 
 from sglang_xpu.ops.launch import kernel
 
+UNSEEN = tl.constexpr(-1e30)  # the top score of a query that has seen no key: finite, so that it makes no NaN
+# Between these, no weight that matters has underflowed, and float32 has room for values of up to 2^27.
+SMALLEST_TOTAL, LARGEST_TOTAL = tl.constexpr(2.0**-80), tl.constexpr(2.0**100)
+
 
 @triton.jit
 def _find_sequence(bounds: tl.tensor, sequences: tl.tensor, tile: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
@@ -50,6 +54,7 @@ def flash_attention(
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     CAUSAL: tl.constexpr,
+    FIXED_TOP: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -59,6 +64,11 @@ def flash_attention(
 
     With `bounds`, the one batch holds `sequences` that attend only within themselves, and any rows after them get
     zeros. A program owns QUERIES queries of one head. The strides in capitals are from one token to the next.
+
+    Softmax may subtract any number from the scores, and the running maximum serves only to keep the weights in range.
+    bfloat16 has so much range that, with FIXED_TOP, the unmasked keys are tried with nothing subtracted, which saves
+    the search for a maximum and the rescaling. If a query's top score turns out not to lie between about -55 and 69,
+    the program starts again the careful way.
     """
     tile, head, batch = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     q += batch * q_batch_stride + head * q_head_stride
@@ -95,10 +105,15 @@ def flash_attention(
     else:
         query = _load_rows(q, row, queries, Q_STRIDE, HEAD_SIZE, COLUMNS)
     to_bits = scale * 1.4426950408889634  # exp2 is one instruction
-    top = tl.full((QUERIES,), -1e30, tl.float32)  # finite, so that a query that has seen no key yet makes no NaN
+    top = tl.full((QUERIES,), 0.0 if FIXED_TOP else UNSEEN, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
     mixed = tl.zeros((QUERIES, COLUMNS), tl.float32)
     for MASKED in tl.static_range(2):
+        if MASKED and FIXED_TOP:
+            held = tl.min(((total > SMALLEST_TOTAL) & (total < LARGEST_TOTAL)).to(tl.int32)) == 1
+            if not held:
+                shared, top = shared * 0, tl.full((QUERIES,), UNSEEN, tl.float32)
+                total, mixed = tl.zeros_like(total), tl.zeros_like(mixed)
         for start in range(shared if MASKED else 0, seen if MASKED else shared, KEYS):
             at = start + tl.arange(0, KEYS)
             key = k_tiles.load([start, 0]) if DESCRIPTORS else _load_rows(k, at, keys, K_STRIDE, HEAD_SIZE, COLUMNS)
@@ -106,11 +121,14 @@ def flash_attention(
             if MASKED:
                 visible = at[None, :] <= row[:, None] + keys - queries if CAUSAL else at[None, :] < keys
                 scores = tl.where(visible, scores, float("-inf"))
-            new_top = tl.maximum(top, tl.max(scores, 1) * to_bits)
-            weights, fade = tl.exp2(scores * to_bits - new_top[:, None]), tl.exp2(top - new_top)
+            if MASKED or not FIXED_TOP:
+                new_top = tl.maximum(top, tl.max(scores, 1) * to_bits)
+                fade = tl.exp2(top - new_top)
+                top, total, mixed = new_top, total * fade, mixed * fade[:, None]
+            weights = tl.exp2(scores * to_bits - top[:, None])
             value = v_tiles.load([start, 0]) if DESCRIPTORS else _load_rows(v, at, keys, V_STRIDE, HEAD_SIZE, COLUMNS)
-            mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None])
-            top, total = new_top, total * fade + tl.sum(weights, 1)
+            mixed = tl.dot(weights.to(value.dtype), value, mixed)
+            total += tl.sum(weights, 1)
 
     blind = total == 0
     total = tl.where(blind, 1.0, total)

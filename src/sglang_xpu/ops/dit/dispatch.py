@@ -15,12 +15,11 @@ STREAM_SPACE = {"COLUMNS": (512, 1024, 2048), "num_warps": (2, 4, 8)}
 ROPE_TILES = Tiles(
     "dit.qk_norm_rope",
     {"ROWS": 8, "num_warps": 4},
-    space={"ROWS": (8, 16, 32, 64), "num_warps": (1, 2, 4, 8)},
-    dg2={"num_warps": 8},
-    cuda={"num_warps": 1},
+    space={"ROWS": (4, 8, 16, 32), "num_warps": (1, 2, 4, 8)},
+    cuda={"num_warps": 2},
 )
 SILU_TILES = Tiles("dit.silu_mul", {"COLUMNS": 1024, "num_warps": 4}, space=STREAM_SPACE)
-NORM_TILES = Tiles("dit.norm_modulate", {"num_warps": 32}, space={"num_warps": (4, 8, 16, 32)}, cuda={"num_warps": 8})
+NORM_TILES = Tiles("dit.norm_modulate", {"num_warps": 32}, space={"num_warps": (4, 8, 16, 32)}, cuda={"num_warps": 4})
 GATE_TILES = Tiles("dit.gated_residual", {"COLUMNS": 1024, "num_warps": 4}, space=STREAM_SPACE)
 
 
@@ -30,8 +29,9 @@ def _options(table: Tiles) -> dict[str, Any]:
 
 def qk_norm_rope(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos_sin: Tensor | None, eps: float) -> None:
     tokens, heads, head_size = q.shape
-    if (q.shape, q.stride(), q.stride(2)) != (k.shape, k.stride(), 1):
-        raise ValueError(f"q and k must lie alike, with contiguous heads, but have strides {q.stride()}, {k.stride()}.")
+    if (q.shape, q.stride(), q.stride(2)) != (k.shape, k.stride(), 1) or head_size % 2:
+        found = ", ".join(f"{list(x.shape)} with strides {x.stride()}" for x in (q, k))
+        raise ValueError(f"q and k must lie alike, with contiguous heads of an even size, but are {found}.")
     half = (head_size if cos_sin is None else cos_sin.shape[1]) // 2
     options = _options(ROPE_TILES)
     kernels.dit_qk_norm_rope(
@@ -42,8 +42,7 @@ def qk_norm_rope(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos_s
         HALF=half,
         TOKEN_STRIDE=q.stride(0),
         HEAD_STRIDE=q.stride(1),
-        PAIRS=next_power_of_2(half),
-        REST=max(next_power_of_2(head_size - 2 * half), 8),
+        PAIRS=next_power_of_2(head_size // 2),
         **options,
     )
 

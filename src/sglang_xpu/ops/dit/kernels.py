@@ -32,7 +32,6 @@ def dit_qk_norm_rope(
     HEAD_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
-    REST: tl.constexpr,
 ) -> None:
     """In place, each head of q and k gets an RMS norm, and then its columns i and HALF + i are turned by angle i.
 
@@ -41,23 +40,24 @@ def dit_qk_norm_rope(
     blocks: tl.constexpr = (HEADS + ROWS - 1) // ROWS
     token = (tl.program_id(0) // blocks).to(tl.int64)
     head = tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS)[:, None]
-    pair, other = tl.arange(0, PAIRS)[None, :], 2 * HALF + tl.arange(0, REST)[None, :]
-    paired, unpaired = (head < HEADS) & (pair < HALF), (head < HEADS) & (other < HEAD_SIZE)
+    # The columns that do not turn are paired too, at an angle of zero. With that, and with the tables read for every
+    # head, all values have one shape and layout, and none passes through shared memory.
+    pair = tl.arange(0, PAIRS)[None, :] + 0 * head
+    turns, inside = pair < HALF, (head < HEADS) & (pair < HEAD_SIZE // 2)
+    left, right = pair + tl.where(turns, 0, HALF), pair + tl.where(turns, HALF, HEAD_SIZE // 2)
+    if cos_sin is not None:
+        angle = cos_sin + token * (2 * HALF) + pair
+        cos, sin = tl.load(angle, turns, 1.0).to(tl.float32), _load(angle + HALF, turns)
     for IS_K in tl.static_range(2):
         x, weight = (k if IS_K else q) + token * TOKEN_STRIDE + head * HEAD_STRIDE, k_weight if IS_K else q_weight
-        first, second, rest = _load(x + pair, paired), _load(x + HALF + pair, paired), _load(x + other, unpaired)
-        squares = tl.sum(first * first + second * second, 1) + tl.sum(rest * rest, 1)
-        shrink = tl.rsqrt(squares / HEAD_SIZE + eps)[:, None]
-        first = _rounded(first * shrink * _load(weight + pair, pair < HALF), q)
-        second = _rounded(second * shrink * _load(weight + HALF + pair, pair < HALF), q)
-        rest = rest * shrink * _load(weight + other, other < HEAD_SIZE)
+        first, second = _load(x + left, inside), _load(x + right, inside)
+        shrink = tl.rsqrt(tl.sum(first * first + second * second, 1) / HEAD_SIZE + eps)[:, None]
+        first = _rounded(first * shrink * _load(weight + left, inside), q)
+        second = _rounded(second * shrink * _load(weight + right, inside), q)
         if cos_sin is not None:
-            angle = cos_sin + token * (2 * HALF) + pair
-            cos, sin = _load(angle, pair < HALF), _load(angle + HALF, pair < HALF)
             first, second = first * cos - second * sin, second * cos + first * sin
-        tl.store(x + pair, first.to(q.dtype.element_ty), paired)
-        tl.store(x + HALF + pair, second.to(q.dtype.element_ty), paired)
-        tl.store(x + other, rest.to(q.dtype.element_ty), unpaired)
+        tl.store(x + left, first.to(q.dtype.element_ty), inside)
+        tl.store(x + right, second.to(q.dtype.element_ty), inside)
 
 
 @kernel
