@@ -58,6 +58,16 @@ def text_model(**sizes):
     return _write(hf.Qwen3_5TextConfig(**_text(**sizes)), hf.AutoModelForCausalLM, str)
 
 
+def qwen3_next():
+    """Its projections are laid out otherwise, so it does not take the fused step."""
+    import transformers as hf
+
+    rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    config = hf.Qwen3NextConfig(**_text() | {"rope_parameters": rope}, **experts, shared_expert_intermediate_size=32)
+    return _write(config, hf.AutoModelForCausalLM, str)
+
+
 def speculating_model(**sizes):
     """With a draft layer. Only three tokens are likely, so even random drafts are often accepted."""
     import transformers as hf

@@ -2,6 +2,7 @@
 
 import pytest
 
+from sglang_xpu import simulator
 from tests.engine import hybrid
 from tests.harness import TOLERANCE, EngineError, models, reference, serve
 
@@ -29,6 +30,13 @@ def test_prefill_and_decode(engine):
     assert result.error < TOLERANCE
     assert {"conv_prefill", "gdn_solve", "gdn_scan", "gdn_step", "rotate_by_axis"} <= ran.kernels.keys()
     assert not {"conv_decode", "gdn_decode"} & ran.kernels.keys(), "the fused step does their work"
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("kernel", ["conv_prefill", "gdn_solve", "gdn_scan", "gdn_step", "rotate_by_axis"])
+def test_a_broken_kernel_shows(engine, kernel):
+    with engine.breaking(kernel):
+        assert not engine.compare([None], new_tokens=2).error < TOLERANCE
 
 
 def test_prefill_in_chunks(engine):
@@ -115,6 +123,31 @@ def test_without_the_fused_step(buffered):
         assert engine.compare([None] * 2).error < TOLERANCE
         ran = engine.since_launch()
     assert ran.kernels["gdn_buffered" if buffered else "gdn_decode"] and ran.kernels["conv_decode"]
+
+
+@pytest.mark.full
+def test_a_16_bit_state():
+    with serve(hybrid.text_model(), mamba_ssm_dtype="float16", **POOL) as engine:
+        assert engine.compare([None] * 2).error < max(TOLERANCE, 5e-3)  # ten times float16's rounding
+        kinds = engine.in_workers(lambda worker: worker.req_to_token_pool.mamba_pool.mamba_cache.temporal.itemsize)
+    assert kinds == [2]
+
+
+@pytest.mark.full
+@pytest.mark.simulator
+def test_on_an_arc_a770_torch_serves_prefill():
+    with serve(hybrid.text_model(), setup=lambda: simulator.fit(simulator.A770), **POOL) as engine:
+        result, ran = engine.compare([None] * 2, [reference.prompt(70), reference.prompt(3)]), engine.since_launch()
+    assert result.error < TOLERANCE and ran.ops["gdn.prefill"] and ran.kernels["gdn_step"]
+    assert not ran.kernels["gdn_scan"]
+
+
+@pytest.mark.full
+def test_qwen3_next():
+    with serve(hybrid.qwen3_next(), **POOL) as engine:
+        result, ran = engine.compare([None] * 2), engine.since_launch()
+    assert result.error < max(TOLERANCE, 2e-3)  # SGLang's MoE kernel computes a float32 model in float16
+    assert ran.kernels["gdn_decode"] and ran.kernels["conv_decode"]
 
 
 @pytest.mark.parametrize(

@@ -149,10 +149,12 @@ def test_chain_windows_that_overlap_in_memory(device, provider):
     assert torch.equal(arguments["scratch"][1:].cpu(), right["scratch"][1:])
 
 
-def test_a_transposed_pool_is_refused(device):
+def test_a_transposed_pool_and_too_few_slots_are_refused(device):
     arguments = cases.decode(Maker(device, torch.float32), slots=(0,), heads=(1, 1), sizes=(16, 16))
     with pytest.raises(ValueError, match="must be contiguous"):
         run("gdn.decode", "triton", arguments | {"pool": arguments["pool"].mT})
+    with pytest.raises(ValueError, match="needs as many slots"):
+        run("gdn.decode", "triton", arguments | {"slots": arguments["slots"][:0]})
 
 
 def spread(x):

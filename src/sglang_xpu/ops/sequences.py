@@ -10,6 +10,13 @@ import triton.language as tl
 from torch import Tensor
 
 
+def one_each(slots: Tensor, tokens: int) -> Tensor:
+    """The slots of a decode step, as a kernel reads them."""
+    if slots.shape[0] != tokens:
+        raise ValueError(f"A decode step of {tokens} tokens needs as many slots, not {slots.shape[0]}.")
+    return slots.contiguous()
+
+
 def chunk_count(tokens: int, sequences: int, chunk: int) -> int:
     """How many chunks to launch. Sequence s has those from starts[s] // chunk + s on, so the host needs no lengths."""
     return tokens // chunk + sequences

@@ -12,7 +12,7 @@ from sglang_xpu.device import planned
 from sglang_xpu.ops.conv.window import activate, convolve, shift, sizes, slot_stride
 from sglang_xpu.ops.launch import Binding, Kernel, kernel
 from sglang_xpu.ops.rows import matrix
-from sglang_xpu.ops.sequences import chunk_count, find_chunk
+from sglang_xpu.ops.sequences import chunk_count, find_chunk, one_each
 from sglang_xpu.ops.tiles import Tiles, cdiv
 
 _SPACE = {"BLOCK": (64, 128, 256, 512), "num_warps": (2, 4, 8)}
@@ -114,7 +114,7 @@ def plan(kernel: Kernel, table: Tiles, shape: tuple[int, ...], strides: tuple[in
 def decode(x: Tensor, pool: Tensor, slots: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
     launch, out = plan(conv_decode, DECODE, weight.shape, weight.stride(), silu), x.new_empty(x.shape)
     grid = len(x), cdiv(len(weight), launch.constants["BLOCK"])
-    launch(grid, x, pool, slots.contiguous(), weight, bias, out, matrix(x).stride(0), slot_stride(pool))
+    launch(grid, x, pool, one_each(slots, len(x)), weight, bias, out, matrix(x).stride(0), slot_stride(pool))
     return out
 
 

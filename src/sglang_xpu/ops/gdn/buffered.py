@@ -14,6 +14,7 @@ from sglang_xpu.device import planned
 from sglang_xpu.ops.gdn.layout import Ring, pitch, sizes
 from sglang_xpu.ops.gdn.rule import load, pick, read_token, store
 from sglang_xpu.ops.launch import Binding, kernel
+from sglang_xpu.ops.sequences import one_each
 from sglang_xpu.ops.tiles import Tiles, next_power_of_2
 
 TILES = Tiles(
@@ -184,6 +185,6 @@ def buffered(
     ring: Ring,
 ) -> Tensor:
     launch, out = _plan(k.shape[1], pool.shape[1:], ring.decays.shape[2]), v.new_empty(v.shape)
-    tensors = q, k, v, a, b, log_rate, bias, pool, slots.contiguous(), out
+    tensors = q, k, v, a, b, log_rate, bias, pool, one_each(slots, len(v)), out
     launch((v.shape[1], len(v)), *tensors, *map(pitch, (q, k, v, a, b, pool)), *ring_arguments(ring))
     return out

@@ -7,6 +7,7 @@ from sglang_xpu.device import planned
 from sglang_xpu.ops.gdn.layout import pitch, sizes
 from sglang_xpu.ops.gdn.rule import advance, load, read_token, store
 from sglang_xpu.ops.launch import Binding, Kernel, kernel
+from sglang_xpu.ops.sequences import one_each
 from sglang_xpu.ops.tiles import Tiles, cdiv
 
 # Intel's compiler spills once a warp has more than four rows of 128.
@@ -121,7 +122,7 @@ def decode(
     q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, log_rate: Tensor, bias: Tensor, pool: Tensor, slots: Tensor
 ) -> Tensor:
     (launch, blocks), out = _plan(gdn_decode, DECODE, k.shape[1], pool.shape[1:]), v.new_empty(v.shape)
-    tensors = q, k, v, a, b, log_rate, bias, pool, slots.contiguous(), out
+    tensors = q, k, v, a, b, log_rate, bias, pool, one_each(slots, len(v)), out
     launch((blocks, v.shape[1], len(v)), *tensors, *map(pitch, (q, k, v, a, b, pool)))
     return out
 

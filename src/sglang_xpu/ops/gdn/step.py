@@ -15,6 +15,7 @@ from sglang_xpu.ops.gdn.buffered import advance_buffered, overlaps, ring_argumen
 from sglang_xpu.ops.gdn.layout import Ring, pitch, sizes
 from sglang_xpu.ops.gdn.rule import advance, gates, load, pick, store, unit
 from sglang_xpu.ops.launch import Binding, kernel
+from sglang_xpu.ops.sequences import one_each
 from sglang_xpu.ops.tiles import Tiles, next_power_of_2
 
 _SPACE = {"ROWS": (16, 32, 64, 128), "num_warps": (4, 8, 16, 32)}
@@ -191,7 +192,7 @@ def step(
     layout = pool.shape, pool_strides, conv_weight.shape, conv_weight.stride(), conv_strides
     launch, key_heads, width = _plan(layout, 0 if ring is None else ring.decays.shape[2])
     out = qkvz.new_empty((tokens, width))
-    tensors = qkvz, ba, conv_pool, conv_weight, log_rate, bias, norm_weight, pool, slots.contiguous(), out
+    tensors = qkvz, ba, conv_pool, conv_weight, log_rate, bias, norm_weight, pool, one_each(slots, tokens), out
     buffers = _NO_RING if ring is None else ring_arguments(ring)
     launch((key_heads, tokens), *tensors, *buffers, pitch(qkvz), conv_strides[0], pool_strides[0], pitch(ba), eps)
     return out
