@@ -8,7 +8,7 @@ from tests.harness import models, reference
 
 SPECIAL = ["<|endoftext|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 IDS = {"vision_start_token_id": 252, "vision_end_token_id": 253, "image_token_id": 254, "video_token_id": 255}
-PROMPT = "t5 t9 t77 <|vision_start|><|image_pad|><|vision_end|> t31 t8 t120 t14"
+PROMPT = "See<|vision_start|><|image_pad|><|vision_end|>What?"
 VISION = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
 
 
@@ -93,10 +93,8 @@ def _processor(processor_class, video_class, patch):
         import tokenizers
         import transformers as hf
 
-        words = [f"t{index}" for index in range(256 - len(SPECIAL))] + SPECIAL
-        core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "t0"))
-        core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-        tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=SPECIAL[0], pad_token=SPECIAL[0])
+        letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())[: 256 - len(SPECIAL)]
+        tokenizer = hf.Qwen2Tokenizer(vocab={word: index for index, word in enumerate(letters + SPECIAL)}, merges=[])
         tokenizer.add_tokens(SPECIAL, special_tokens=True)
         images = hf.Qwen2VLImageProcessor(patch_size=patch)
         processor_class(image_processor=images, tokenizer=tokenizer, video_processor=video_class()).save_pretrained(
@@ -151,10 +149,12 @@ def image_error(engine, model, name=None, adapter=None):
 
     @torch.no_grad()
     def score(picture):
-        text = " ".join([PROMPT, *processor.tokenizer.convert_ids_to_tokens(tokens)])
-        logits = network(**processor(text=[text], images=[picture], return_tensors="pt")).logits[
-            0, -len(tokens) - 1 : -1
-        ]
+        inputs = processor(text=[PROMPT], images=[picture], return_tensors="pt")
+        assert inputs["input_ids"].shape[1] == output["meta_info"]["prompt_tokens"]
+        new = torch.tensor([tokens])
+        for key, more in ("input_ids", new), ("attention_mask", torch.ones_like(new)), ("mm_token_type_ids", 0 * new):
+            inputs[key] = torch.cat([inputs[key], more], 1)
+        logits = network(**inputs).logits[0, -len(tokens) - 1 : -1]
         logits[:, list(IDS.values())] -= 99
         return logits.log_softmax(-1)[range(len(tokens)), tokens]
 

@@ -1,10 +1,9 @@
-"""Multimodal rope in one launch, and vision attention without Intel's wheel."""
+"""Multimodal rope in one launch."""
 
 from typing import Any
 
 from torch import Tensor
 
-from sglang_xpu.host import stand_in
 from sglang_xpu.host.seam import Seam
 from sglang_xpu.providers import serve
 
@@ -33,14 +32,3 @@ SEAMS = (
         family="mrope",
     ),
 )
-
-
-def resolve_arguments(server_args: Any) -> None:
-    if not stand_in.installed():
-        return
-    if server_args.mm_attention_backend == "xpu_attn":
-        raise ValueError(
-            f"--mm-attention-backend xpu_attn needs sgl_kernel. Leave the flag out, or {stand_in.WAY_OUT}."
-        )
-    if server_args.mm_attention_backend is None:
-        server_args.mm_attention_backend = "sdpa"
