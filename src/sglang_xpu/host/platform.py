@@ -6,7 +6,6 @@ from typing import Any
 import sglang
 import torch
 from sglang.srt.platforms.cuda import CudaSRTPlatform
-from sglang.srt.platforms.device_mixin import DeviceCapability
 from sglang.srt.platforms.xpu import XpuSRTPlatform
 
 from sglang_xpu import __version__, settings
@@ -29,9 +28,7 @@ class Plugin:
         logger.info("sglang-xpu %s is active: %s", __version__, _summary(server_args))
 
     def post_load_model(self, model: torch.nn.Module) -> None:
-        for feature in ledger.require().features:
-            if hasattr(feature, "model_loaded"):
-                feature.model_loaded(model)
+        ledger.require()  # a worker applies the seams for itself
 
 
 def _summary(server_args: Any) -> str:
@@ -52,13 +49,6 @@ def _summary(server_args: Any) -> str:
 
 class XpuPlatform(Plugin, XpuSRTPlatform):
     """It keeps the XPU's enum: as an out-of-tree platform, SGLang would take none of its XPU branches."""
-
-    def get_device_capability(self, device_id: int = 0) -> DeviceCapability:
-        if not stand_in.installed():
-            return super().get_device_capability(device_id)
-        # SGLang would ask the wheel. The device's IP version, such as "20.1.0", is the same answer from torch.
-        major, minor = torch.xpu.get_device_properties(device_id).version.split(".")[:2]
-        return DeviceCapability(int(major), int(minor))
 
 
 class CudaPlatform(Plugin, CudaSRTPlatform):

@@ -1,8 +1,7 @@
-"""One module for each thing that we change in SGLang. A module may define any of:
+"""One module for each thing that we change in SGLang. A module may define either of:
 
 SEAMS                           its `Seam` records
 resolve_arguments(server_args)  assigns defaults and refuses what cannot be served, once, in the launcher
-model_loaded(model)             runs in each worker, after the weights load and before any graph is captured
 """
 
 from typing import Any

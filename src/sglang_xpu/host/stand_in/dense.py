@@ -61,5 +61,5 @@ def store_cache_xpu(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, indi
 def weak_ref_tensor(tensor: Tensor) -> Tensor:
     """The same memory, without keeping it alive, so that a graph's pool can reuse it."""
     storage = tensor.untyped_storage()
-    borrowed = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
+    borrowed = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
     return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
