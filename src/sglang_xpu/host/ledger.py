@@ -28,9 +28,14 @@ class Ledger:
 
 @functools.cache
 def read() -> Ledger:
-    """Imports the features and checks their seams. It changes nothing in SGLang."""
+    """The ledger of the engine that serves language models."""
+    return survey(features.__name__)
+
+
+def survey(package: str) -> Ledger:
+    """Imports a package's features and checks their seams. It changes nothing in SGLang."""
     ledger = Ledger()
-    for name in discovery.submodules(features.__name__):
+    for name in discovery.submodules(package):
         try:
             ledger.features.append(importlib.import_module(name))
         except Exception as error:
@@ -40,8 +45,8 @@ def read() -> Ledger:
     return ledger
 
 
-def apply() -> None:
-    ledger = read()
+def apply(ledger: Ledger | None = None, registry: type[HookRegistry] = HookRegistry) -> None:
+    ledger = ledger or read()
     if ledger.problems:
         return
     from sglang_xpu.host import own_code
@@ -55,7 +60,7 @@ def apply() -> None:
             if seam.kind == "register":
                 seam.hook(seam.resolve())
             else:
-                HookRegistry.register(seam.target, seam.hook, HookType(seam.kind))
+                registry.register(seam.target, seam.hook, HookType(seam.kind))
         except Exception as error:
             ledger.problems[seam.target] = f"it refused us ({type(error).__name__}: {error})"
 
@@ -63,7 +68,10 @@ def apply() -> None:
 def require() -> Ledger:
     """The ledger, if every seam is in place."""
     load_plugins()  # a script may resolve its arguments before SGLang has done this
-    ledger = read()
+    return in_place(read(), HookRegistry)
+
+
+def in_place(ledger: Ledger, registry: type[HookRegistry]) -> Ledger:
     problems = dict(ledger.problems)
     if not problems:
         from sglang_xpu import providers
@@ -72,9 +80,7 @@ def require() -> Ledger:
         if ledger.applied is None:
             problems["sglang.srt.plugins"] = "SGLang did not run our entry point to its end; its log has the cause"
         hooks = [seam for seam in ledger.applied or () if seam.kind not in ("register", "rely")]
-        problems |= {
-            seam.target: "SGLang did not apply it" for seam in hooks if seam.target not in HookRegistry._patched
-        }
+        problems |= {seam.target: "SGLang did not apply it" for seam in hooks if seam.target not in registry._patched}
     if problems:
         listed = "".join(f"\n  {name}: {problem}" for name, problem in problems.items())
         raise RuntimeError(

@@ -7,7 +7,7 @@ from sglang_xpu.ops.spec import Op
 from sglang_xpu.providers import Offer, hookimpl
 
 # For these SGLang has kernels of its own. For the other families it only calls `sgl_kernel`.
-WITHOUT_WHEEL = ("lora", "expert_lora", "gdn")
+WITHOUT_WHEEL = ("lora", "expert_lora", "gdn", "dit")
 
 
 def _has_code(name: str) -> bool:

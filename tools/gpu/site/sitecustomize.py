@@ -4,7 +4,10 @@ import importlib.abc
 import importlib.util
 import sys
 
-from xpu_branches import HOOKS
+import diffusion_branches
+import xpu_branches
+
+HOOKS = xpu_branches.HOOKS | diffusion_branches.HOOKS
 
 
 class AfterImport(importlib.abc.MetaPathFinder):

@@ -84,3 +84,5 @@ def install() -> None:
     sys.meta_path.append(_finder)
     # SGLang's XPU graph runner registers a fake for this operator, which fails unless the operator is defined.
     torch.library.define("sgl_kernel::fwd", "(Tensor q) -> ()")
+    # The diffusion layers do the same for this one, and are imported before any diffusion plugin runs.
+    torch.library.define("sgl_kernel::fused_scale_residual_norm_scale_shift", "(Tensor x) -> ()")

@@ -1,0 +1,1 @@
+"""A module for each thing that we change in the diffusion runtime. Each exports `SEAMS`."""

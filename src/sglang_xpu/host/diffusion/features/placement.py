@@ -1,0 +1,48 @@
+"""SGLang's own policy for offloading weights that do not fit, which it applies only on CUDA."""
+
+from types import ModuleType
+from typing import Any
+
+from sglang.multimodal_gen.runtime.platforms import current_platform
+from sglang.multimodal_gen.runtime.server_args import auto_tune
+
+from sglang_xpu.host.diffusion import RUNTIME
+from sglang_xpu.host.seam import Seam
+
+
+class _AsIfCuda:
+    """The policy asks this only to learn whether layerwise offload works here."""
+
+    def is_cuda(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(current_platform, name)
+
+
+def _open_policy(module: ModuleType) -> None:
+    vars(module)["current_platform"] = _AsIfCuda()
+
+
+def _capacity(device_id: int) -> float:
+    return current_platform.get_device_total_memory(device_id) / auto_tune.BYTES_PER_GB
+
+
+SEAMS = (
+    Seam(
+        f"{RUNTIME}.server_args.auto_tune",
+        None,
+        "register",
+        reason="Off CUDA it moves each component to the GPU whole, and H3's DiT is 62 GB.",
+        until="SGLang chooses layerwise offload on an XPU.",
+        hook=_open_policy,
+    ),
+    Seam(
+        f"{RUNTIME}.server_args.auto_tune._device_capacity_gb",
+        "device_id",
+        "replace",
+        reason="Without it, --performance-mode speed keeps on the GPU weights that cannot fit there.",
+        until="SGLang asks the platform.",
+        hook=_capacity,
+    ),
+)
