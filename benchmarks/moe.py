@@ -4,6 +4,7 @@ import argparse
 import functools
 import itertools
 import json
+import statistics
 from pathlib import Path
 
 import torch
@@ -69,13 +70,17 @@ def extra_memory(call):
 
 def align_rows(tokens):
     calls = aligns(**batch(tokens, MODEL.lora_slots))
-    expected = calls["sglang loop"]()
+    if tokens > 4096:
+        del calls["sglang loop"]  # it takes seconds
+    expected = calls.get("sglang loop", calls["torch"])()
+    # The host's speed drifts, so all take turns.
+    rounds = [{name: timing.seconds([call]) for name, call in calls.items()} for _ in range(7 if tokens == 8 else 1)]
     for name, call in calls.items():
         # SGLang's CUDA kernel orders a block's pairs by chance, so of its outputs only the lengths can be compared.
         outputs = list(zip(call(), expected, strict=True))[2 if name == "sglang cuda" else 0 :]
-        assert all(torch.equal(got.flatten(), want) for got, want in outputs), name
+        assert all(torch.equal(got.flatten(), want.flatten()) for got, want in outputs), name
         row = {"what": "align", "tokens": tokens, "by": name, "bytes": extra_memory(call)}
-        row["eager_us"] = timing.seconds([call], budget=0.05) * 1e6
+        row["eager_us"] = statistics.median(times[name] for times in rounds) * 1e6
         if name != "sglang loop":
             row["graph_us"] = timing.seconds([call] * REPEATS, graph=True) * 1e6
         yield row
@@ -131,7 +136,7 @@ def main():
     parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "moe.json")
     args = parser.parse_args()
     limits, rows = timing.limits(), []
-    measures = [*map(align_rows, (8, 64, 408, 4096, 40960)), *(layer_rows(n, limits) for n in (8, 64, 408, 4096))]
+    measures = [*map(align_rows, (8, 64, 512, 4096, 40960)), *(layer_rows(n, limits) for n in (8, 512, 4096))]
     for row in itertools.chain(*measures):
         print(row, flush=True)
         rows.append({key: round(value, 1) if isinstance(value, float) else value for key, value in row.items()})

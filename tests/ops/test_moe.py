@@ -40,7 +40,7 @@ def test_rows_that_are_not_finite_still_name_distinct_experts(provider, device, 
 
 @pytest.mark.parametrize(
     ("family", "tokens", "kernels"),
-    [("bmg", 3, ["add_by_pair"]), ("bmg", 12, ["place_pairs", "add_by_block"]), ("dg2", 12, ["add_by_pair"])],
+    [("bmg", 3, ["add_by_pair"]), ("bmg", 12, ["group_pairs", "add_by_block"]), ("dg2", 12, ["add_by_pair"])],
 )
 def test_only_a_long_batch_on_matrix_units_is_sorted(family, tokens, kernels):
     inputs = expert_lora.build_add(Maker("meta", torch.float16), tokens, 2, 3, ranks=(8,), inputs=32, outputs=32)

@@ -35,7 +35,7 @@ def check_with(name, provider, device, build, sizes, **given_values):
 def batches(draw):
     """Routes that crowd on a few ids, valid or not, in batches on both sides of the one-launch limit."""
     experts, top_k = draw(st.sampled_from([(1, 1), (7, 3), (40, 8)]))
-    tokens = draw(st.integers(0, 12) | st.integers(500 // top_k, 700 // top_k))
+    tokens = draw(st.integers(0, 12) | st.integers(240 // top_k, 700 // top_k))
     ids = torch.tensor(draw(st.lists(st.integers(-1, experts), min_size=1, max_size=12)), dtype=torch.int32)
     generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
     sizes = {"tokens": tokens, "top_k": top_k, "experts": experts, "block": draw(st.sampled_from([1, 3, 16, 64]))}

@@ -99,9 +99,10 @@ def _align_work(routes: Tensor, experts: int, slots: int, block: int, **_: Any) 
 
 
 def _add_work(x: Tensor, a: Tensor, b: Tensor, out: Tensor, routes: Tensor, **_: Any) -> Work:
-    """As if all tokens had adapters, and routes were spread as evenly as they can be."""
-    pairs, factors = routes.numel(), a[0, 0].numel() + b[0, 0].numel()
-    return Work(x.nbytes + 2 * out.nbytes + min(pairs * factors * a.itemsize, a.nbytes + b.nbytes), 2 * pairs * factors)
+    """As if every token had an adapter, and pairs fell at random on the adapters' experts."""
+    pairs, factors, groups = routes.numel(), a[0, 0].numel() + b[0, 0].numel(), len(a) * max(a.shape[1], b.shape[1])
+    read = round(groups * (1 - (1 - 1 / groups) ** pairs))
+    return Work(x.nbytes + 2 * out.nbytes + read * factors * a.itemsize, 2 * pairs * factors)
 
 
 _SMALL = {"top_k": 2, "experts": 3, "inputs": 72, "outputs": 40}

@@ -44,14 +44,13 @@ def align_reference(
 
 def _keys(routes: Tensor, token_slots: Tensor, experts: int, slots: int) -> Tensor:
     """slot * experts + expert for each pair, or slots * experts for a pair with no LoRA term."""
-    slot = token_slots[:, None]
-    kept = (slot >= 0) & (routes >= 0) & (routes < experts)
-    return torch.where(kept, routes.add(slot, alpha=experts), slots * experts).flatten()
+    keys = routes.add(token_slots[:, None], alpha=experts)
+    return keys.masked_fill_(routes.clamp(0, experts - 1).ne(routes).logical_or_(keys < 0), slots * experts)
 
 
 def align(routes: Tensor, token_slots: Tensor, experts: int, slots: int, block: int) -> tuple[Tensor, Tensor, Tensor]:
     keys = _keys(routes, token_slots, experts, slots)
-    return group(keys, slots, experts, block, blocks_needed(len(keys), experts, block))
+    return group(keys, routes, slots, experts, block, blocks_needed(routes.numel(), experts, block))
 
 
 def add_reference(
@@ -91,14 +90,14 @@ def add(
     """Batched products over blocks of pairs that share their weights; a block is one pair while few would share."""
     slots, experts, max_rank = len(a), max(a.shape[1], b.shape[1]), b.shape[3]
     parts, pairs, groups = a.shape[2] // max_rank, routes.numel(), slots * experts
-    keys = _keys(routes, token_slots, experts, slots)
+    keys = _keys(routes, token_slots, experts, slots).flatten()
     if pairs <= groups:
         rows, owners = (
             torch.arange(pairs, device=keys.device).masked_fill(keys == groups, pairs)[:, None],
             keys % groups,
         )
     else:
-        rows, owners, _ = group(keys, 1, groups, BLOCK, blocks_needed(pairs, groups, BLOCK))
+        rows, owners, _ = group(keys, keys, 1, groups, BLOCK, blocks_needed(pairs, groups, BLOCK))
         rows, owners = rows.view(-1, BLOCK).long(), owners[0].clamp(min=0)
     terms = out.new_zeros(pairs + 1, out.shape[2])  # padding rows land in the last, with whatever they computed
     step = max(GATHERED // (a[0, 0].numel() + b[0, 0].numel() + rows.shape[1] * (x.shape[1] + out.shape[2])), 1)

@@ -51,32 +51,34 @@ def align_reference(routes: Tensor, experts: int, block: int, rows: Tensor, owne
     total[0] = lay_out(groups, block, routes.numel(), rows, owners)
 
 
-def group(keys: Tensor, slots: int, width: int, block: int, blocks: int) -> tuple[Tensor, Tensor, Tensor]:
+def group(
+    keys: Tensor, labels: Tensor, slots: int, width: int, block: int, blocks: int
+) -> tuple[Tensor, Tensor, Tensor]:
     """Sorts pairs by their key, slot * width + bucket, into `blocks` blocks a slot. A key of slots * width is dropped.
 
-    Gives the pairs [slots, blocks * block], each block's bucket or -1 [slots, blocks], and the padded lengths [slots].
+    Gives the pairs [slots, blocks * block], the label of each block's pairs or -1, and the padded lengths [slots].
+    A decode batch pays for the number of calls here, not for their size.
     """
-    pairs, groups, cells = len(keys), slots * width, slots * blocks * block
-    keys, order = keys.long().sort(stable=True)
-    counts = keys.new_zeros(groups + 1).scatter_add_(0, keys, torch.ones_like(keys))[:groups]
-    padded = ((counts + (block - 1)) // block * block).view(slots, width)
-    ends = padded.cumsum(1)
-    begins = ends - padded + torch.arange(slots, device=keys.device)[:, None] * (blocks * block)
-    shifts = begins.flatten() - (counts.cumsum(0) - counts)
-    # Dropped pairs all land in one spare cell at the end: leaving them out would need their number on the host.
-    shifts = torch.nn.functional.pad(shifts, (0, 1), value=cells)
-    places = (shifts[keys] + torch.arange(pairs, device=keys.device)).clamp_(max=cells)
-    rows = keys.new_full((cells + 1,), pairs, dtype=torch.int32).scatter_(0, places, order.int())
-    owners = rows.new_full((slots * blocks + 1,), -1).scatter_(0, places // block, (keys % width).int())
-    return rows[:-1].view(slots, blocks * block), owners[:-1].view(slots, blocks), ends[:, -1].int()
+    pairs, capacity = keys.numel(), blocks * block
+    keys, order = keys.flatten().sort(stable=True)
+    # Minus each group's size, after a leading zero. Modulo the block, that is the gap after the group.
+    sizes = torch.zeros(slots * width + 2, dtype=torch.int32, device=keys.device)
+    sizes[1:].scatter_(0, keys.long(), -1, reduce="add")
+    gaps = sizes % block
+    totals = (gaps - sizes)[1:-1].view(slots, width).sum(1, dtype=torch.int32)
+    gaps[width:-1:width].sub_(totals).add_(capacity)  # a slot's last gap reaches to the next slot
+    # A pair moves up by all the gaps before it. The dropped ones land past the end: their number stays on the device.
+    places = gaps.cumsum(0).index_select(0, keys).add_(torch.arange(pairs, device=keys.device))
+    rows = sizes.new_full((slots * capacity + pairs,), pairs).scatter_(0, places, order.int())[: slots * capacity]
+    owners = torch.constant_pad_nd(labels.flatten().int(), (0, 1), -1).index_select(0, rows[::block])
+    return rows.view(slots, capacity), owners.view(slots, blocks), totals
 
 
 def align(routes: Tensor, experts: int, block: int, rows: Tensor, owners: Tensor, total: Tensor) -> None:
-    keys = torch.where((routes >= 0) & (routes < experts), routes + 1, 0).flatten()
-    pairs, buckets, length = group(keys, 1, experts + 1, block, len(owners))
-    rows.copy_(pairs[0, : len(rows)])
-    torch.clamp(buckets[0] - 1, min=-1, out=owners)
-    total.copy_(length)
+    labels = routes.masked_fill(routes.clamp(0, experts - 1) != routes, -1)
+    found = group(labels + 1, labels, 1, experts + 1, block, len(owners))
+    for out, values in zip((rows, owners, total), found, strict=True):
+        out.copy_(values.flatten()[: len(out)])
 
 
 def sum_reference(x: Tensor, out: Tensor, scale: float) -> None:
