@@ -115,5 +115,9 @@ def test_a_mistyped_field_is_named(field, value):
         convert(CONFIG | {field: value}, factors(QUERY, 8), LAYOUT)
 
 
+def test_whole_numbers_may_have_a_point():
+    assert convert(CONFIG | {"r": 2.0, "layers_to_transform": [0.0]}, factors(QUERY, 8), LAYOUT).rank == 2
+
+
 def test_an_unknown_option_that_is_off_changes_nothing():
     assert convert(CONFIG | {"use_novelty": False, "novelty_config": None}, factors(QUERY, 8), LAYOUT).scale == 2

@@ -49,7 +49,10 @@ _CONVERTIBLE_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
 def check_fields(config: Mapping[str, Any]) -> None:
     """Refuses a configuration that switches on anything but a plain low-rank update."""
     if str(config.get("peft_type")).upper().removeprefix("PEFTTYPE.") != "LORA":
-        raise Refusal(f"peft_type is {config.get('peft_type')!r}, and only 'LORA' is served. {MERGE}")
+        raise Refusal(
+            f"peft_type is {config.get('peft_type')!r}, and only 'LORA' is served. If this is a LoRA adapter, "
+            f"correct that field. Otherwise: {MERGE}"
+        )
     for field, value in config.items():
         if not value or field in HONOURED or field in INERT:
             continue

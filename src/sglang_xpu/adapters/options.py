@@ -110,6 +110,6 @@ def _matcher(config: Mapping[str, Any], field: str) -> Callable[[str], bool]:
 
 def _layers(value: Any) -> list[int]:
     layers = [] if value is None else list(value) if isinstance(value, _COLLECTIONS) else [value]
-    if not all(isinstance(layer, int) for layer in layers):
+    if not all(isinstance(layer, int | float) and layer % 1 == 0 for layer in layers):
         raise _malformed("layers_to_transform", value, "a layer's number or a list of them")
     return layers
