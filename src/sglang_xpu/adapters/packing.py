@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy
@@ -11,6 +12,8 @@ import torch
 from sglang_xpu.adapters.layout import Layout, Place, Target
 from sglang_xpu.adapters.refusal import MERGE, OTHER_MODEL, Refusal
 from sglang_xpu.adapters.update import Update
+
+_THREADS = 4  # the scheduler serves nothing during a load, and gives torch one thread
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,8 @@ def pack(updates: Sequence[Update], layout: Layout, max_rank: int | None) -> Pac
     # The kernels apply this scale in float32. Only a module with another one has its b multiplied, and never enlarged.
     scale = max((update.scale for update in served), key=abs) or 1.0
     factors = _zeros(placed, widest.rank, layout.dtype) if placed else {}
-    for target, parts in placed.items():
-        _fill(*factors[target], parts, scale)
+    with ThreadPoolExecutor(_THREADS) as threads:
+        list(threads.map(lambda target: _fill(*factors[target], placed[target], scale), placed))
     return Packed(widest.rank, scale, factors)
 
 
@@ -84,6 +87,7 @@ def _shapes(target: Target, rows: int, outputs: int, rank: int) -> tuple[list[in
     return [*experts, rows, target.inputs], [*experts, outputs, rank]
 
 
+@torch.inference_mode()  # a thread does not inherit the mode in which the block was made
 def _fill(a: torch.Tensor, b: torch.Tensor, parts: list[tuple[Update, Place]], scale: float) -> None:
     slices = [index for _, place in parts for index in range(place.first, place.last)]
     if len(slices) != len(set(slices)):

@@ -46,7 +46,7 @@ def _factors(tensors: Mapping[str, torch.Tensor], layout: Layout) -> dict[str, t
         if match := _FACTOR.fullmatch(name):
             if match["side"] in sides[match["module"]]:
                 raise Refusal(f"it has two lora_{match['side']} for {match['module']}. Save one adapter at a time.")
-            sides[match["module"]][match["side"]] = tensor.detach()
+            sides[match["module"]][match["side"]] = tensor.detach().cpu()
         elif match := _BASE_COPY.fullmatch(name):
             _check_base_copy(match["module"], tensor.detach(), layout)
         else:
