@@ -4,6 +4,8 @@ The sizes are read from its layers, not its config: the layers hold this GPU's s
 architecture.
 """
 
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sglang.srt.configs.hybrid_arch import hybrid_gdn_config, linear_state_dtype
@@ -67,4 +69,13 @@ def describe(runner: Any) -> Model:
         }
     if lora := runner.lora_manager:
         sizes |= {"lora_rank": lora.max_lora_rank, "lora_slots": lora.max_device_loras}
+        sizes["lora_layers"] = tuple(dict.fromkeys(_adapted(runner.model.modules())))
     return Model(config.model_path, config.dtype, hidden=config.hidden_size, vocab=config.vocab_size, **sizes)
+
+
+def _adapted(layers: Iterable[Any]) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """The inputs, and each slice's outputs, of the linear layers that have a place in the LoRA pool."""
+    for layer in layers:
+        a = getattr(layer, "A_buffer", getattr(layer, "lm_head_A_buffer", None))
+        if a is not None and hasattr(layer, "lora_offsets"):
+            yield a.shape[-1], tuple(end - start for start, end in itertools.pairwise(layer.lora_offsets))

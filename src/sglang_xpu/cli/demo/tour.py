@@ -101,11 +101,11 @@ def _judge(student: Student, asked: list[tuple[str, str | None]], choices: list[
     distances = []
     for (question, adapter), choice in zip(asked, choices, strict=True):
         served = torch.tensor([token.logprob for token in choice.logprobs.content])
-        distances.append((served - student.score(adapter, question, choice.token_ids)).abs().max())
+        distances.append((served - student.score(adapter, question, choice.response_token_ids)).abs().max())
         note = f"distance {distances[-1]:.1e}"
         if adapter:
             note += (
-                f", from the base model {(served - student.score(None, question, choice.token_ids)).abs().max():.1f}"
+                f", from the base model {(served - student.score(None, question, choice.response_token_ids)).abs().max():.1f}"
             )
         else:
             print(f"\n{question}")

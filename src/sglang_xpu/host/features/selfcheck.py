@@ -6,7 +6,7 @@ from sglang_xpu import ops
 from sglang_xpu.host.lora_backend import XpuLoRABackend
 from sglang_xpu.host.model_sizes import describe
 from sglang_xpu.host.seam import Seam
-from sglang_xpu.providers import selfcheck
+from sglang_xpu.providers import selfcheck, tuned
 
 
 def _check(result: None, runner: Any) -> None:
@@ -14,7 +14,10 @@ def _check(result: None, runner: Any) -> None:
     names = [name for name, op in ops.declared().items() if op.family != "lora"]
     if lora and isinstance(lora.lora_backend, XpuLoRABackend):
         names += ["lora.linear", *(["lora.embedding"] if lora.embed_tokens_module else [])]
-    selfcheck.ensure(describe(runner), names)
+    model = describe(runner)
+    if not runner.is_draft_worker:  # it shares a process, and so its tiles, with a model that is already checked
+        tuned.apply(model)
+    selfcheck.ensure(model, names)
 
 
 SEAMS = (

@@ -3,8 +3,6 @@
 import hashlib
 import json
 import logging
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ import triton
 import sglang_xpu
 from sglang_xpu import device, ops, providers, settings
 from sglang_xpu.ops import tiles
+from sglang_xpu.providers.files import write_json
 from sglang_xpu.providers.selfcheck.trial import Trial
 
 logger = logging.getLogger(__name__)
@@ -60,11 +59,7 @@ class Saved:
         """Needs no lock: the file is replaced whole, and what a race between ranks drops is only checked again."""
         rows = [trial._asdict() | {"failure": why} for trial, why in (self.read(quietly=True) | failures).items()]
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.path.parent) as folder:
-                draft = Path(folder, self.path.name)
-                draft.write_text(json.dumps(self._head | {"outcomes": rows}, indent=1))
-                os.replace(draft, self.path)
+            write_json(self.path, self._head | {"outcomes": rows})
         except OSError as error:
             logger.warning(
                 "sglang-xpu: cannot save the self-check (%s), so it runs at every start. "
