@@ -47,10 +47,12 @@ def test_unchecked_the_same_kernel_does_give_wrong_answers(tmp_path):
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=[pytest.mark.simulator, pytest.mark.full])])
 def test_each_rank_checks_its_own_share_of_the_model(ranks):
     model = models.llama()
-    with serve(model, adapters={"a": models.adapter(model)}, max_device_loras=3, tp_size=ranks) as engine:
+    adapter = models.adapter(model, target_modules=[*models.LINEAR, "lm_head"])
+    with serve(model, adapters={"a": adapter}, max_device_loras=3, tp_size=ranks) as engine:
         sizes = {"intermediate": 128 // ranks, "heads": 4 // ranks, "kv_heads": 2 // ranks, "head_size": 16}
         qkv, gate_up = (64 // ranks, 32 // ranks, 32 // ranks), (128 // ranks,) * 2
-        sizes["lora_layers"] = ((64, qkv), (64 // ranks, (64,)), (64, gate_up), (128 // ranks, (64,)))
+        block = [(64, qkv), (64 // ranks, (64,)), (64, gate_up), (128 // ranks, (64,))]
+        sizes["lora_layers"] = (*block, (64, (256 // ranks,)))
         right = Model("", getattr(torch, DTYPE), hidden=64, rotary=16, vocab=256, lora_rank=8, lora_slots=3, **sizes)
         assert [dataclasses.replace(found, name="") for found in engine.in_workers(_describe)] == [right] * ranks
         assert engine.log.count("lora.linear=triton") == ranks

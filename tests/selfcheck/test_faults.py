@@ -70,6 +70,7 @@ def _be_impatient():
     checker.CASE_LIMIT = 3
 
 
+@pytest.mark.full
 @pytest.mark.simulator  # a GPU is shared with other tests
 def test_a_kernel_that_hangs_is_replaced(start):
     outcome = start("activation=hang", ["activation"], prepare=_be_impatient)

@@ -20,6 +20,7 @@ from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
 from sglang_xpu.ops.models import Model
 
 _ENCODERS = ("visual", "vision", "audio")
+_LORA_A = ("A_buffer", "A_buffer_qkv", "lm_head_A_buffer")
 _DOWN_PROJECTIONS = {"down_proj", "w2"}
 
 
@@ -76,6 +77,6 @@ def describe(runner: Any) -> Model:
 def _adapted(layers: Iterable[Any]) -> Iterator[tuple[int, tuple[int, ...]]]:
     """The inputs, and each slice's outputs, of the linear layers that have a place in the LoRA pool."""
     for layer in layers:
-        a = getattr(layer, "A_buffer", getattr(layer, "lm_head_A_buffer", None))
-        if a is not None and hasattr(layer, "lora_offsets"):
-            yield a.shape[-1], tuple(end - start for start, end in itertools.pairwise(layer.lora_offsets))
+        for name in _LORA_A:
+            if (a := getattr(layer, name, None)) is not None:
+                yield a.shape[-1], tuple(end - start for start, end in itertools.pairwise(layer.lora_offsets))
