@@ -101,12 +101,11 @@ def _judge(student: Student, asked: list[tuple[str, str | None]], choices: list[
     distances = []
     for (question, adapter), choice in zip(asked, choices, strict=True):
         served = torch.tensor([token.logprob for token in choice.logprobs.content])
-        distances.append((served - student.score(adapter, question, choice.response_token_ids)).abs().max())
+        right, base = (student.score(name, question, choice.response_token_ids) for name in (adapter, None))
+        distances.append((served - right).abs().max())
         note = f"distance {distances[-1]:.1e}"
         if adapter:
-            note += (
-                f", from the base model {(served - student.score(None, question, choice.response_token_ids)).abs().max():.1f}"
-            )
+            note += f", from the base model {(served - base).abs().max():.1f}"
         else:
             print(f"\n{question}")
         print(f"  {_model_name(adapter):<14} {choice.message.content!r}\n  {'':<14} {note}", flush=True)

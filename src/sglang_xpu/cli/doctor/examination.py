@@ -37,6 +37,8 @@ def examine() -> dict[str, Any]:
         dataclasses.replace(finding, fatal=not ran and _packages.torch_has_xpu()) for finding in traps.in_system()
     ]
     findings = [*packages, *variables, *system, *_sglang_version(), *_from_probe(seen)]
+    if any(finding.fatal and finding.name in ("torch", "render-node") for finding in findings):
+        findings = [finding for finding in findings if finding.name != "no-device"]  # its cause is known
     inactive = seen.get("devices", {}).get("inactive", "torch could not be asked for its devices") or skipped
     return {
         "format": FORMAT,
