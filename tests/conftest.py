@@ -8,7 +8,7 @@ import hypothesis
 import pytest
 
 from sglang_xpu import simulator
-from tests.harness import rig
+from tests.harness import child, rig
 
 _scratch = tempfile.TemporaryDirectory(prefix="sglang-xpu-tests-")
 os.environ.update(rig.SETTINGS)
@@ -46,6 +46,11 @@ def pytest_collection_modifyitems(config, items):
         for mark, reason in unmet.items():
             if reason and item.get_closest_marker(mark):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_collection_finish(session):
+    if not session.config.option.collectonly and any(item.path.parent.name == "engine" for item in session.items):
+        child.fork_server()  # it imports SGLang while the first test builds its model
 
 
 def pytest_unconfigure():

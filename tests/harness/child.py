@@ -37,7 +37,7 @@ class EngineError(RuntimeError):
 
 
 @functools.cache
-def _fork_server():
+def fork_server():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.harness.preload"])
     path = os.pathsep.join(filter(None, [rig.SESSION_ENVIRONMENT.get("PYTHONPATH"), ROOT]))
@@ -48,7 +48,7 @@ def _fork_server():
 
 @functools.cache
 def _forks_can_use_the_gpu():
-    with Child(context=_fork_server()) as child:
+    with Child(context=fork_server()) as child:
         return child.call(cold_cuda.can_fork)
 
 
@@ -58,7 +58,7 @@ class Child:
     def __init__(self, env=None, fresh=False, context=None):
         if context is None:
             fresh = fresh or (rig.ON_GPU and not _forks_can_use_the_gpu())
-            context = multiprocessing.get_context("spawn") if fresh else _fork_server()
+            context = multiprocessing.get_context("spawn") if fresh else fork_server()
         self._log = Path(tempfile.mkdtemp(dir=rig.scratch())) / "log"
         self._log.touch()
         self._pipe, theirs = context.Pipe()

@@ -24,6 +24,7 @@ if rig.ON_GPU:
     cold_cuda.answer_from_memory()
 for name in MODULES:
     importlib.import_module(name)
+importlib.import_module("sglang_xpu.ops").declared()
 ledger = importlib.import_module("sglang_xpu.host.ledger")
 ledger.read()  # imports every seam's target
 ledger.read.cache_clear()

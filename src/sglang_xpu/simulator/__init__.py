@@ -23,7 +23,6 @@ def environment(base: Mapping[str, str]) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join([_STARTUP, *others]),
         "TRITON_INTERPRET": "1",
         "TORCHDYNAMO_DISABLE": "1",
-        "CUDA_VISIBLE_DEVICES": "",  # SGLang would prefer a real NVIDIA card to ours
     }
 
 

@@ -107,6 +107,7 @@ _ACCELERATOR = {
 def install() -> None:
     vars(torch.xpu).update(_SHARED | _XPU)
     vars(torch.accelerator).update(_SHARED | _ACCELERATOR)
+    vars(torch.cuda).update(is_available=_always(False), device_count=_always(0))  # SGLang would prefer a real card
     module_of = torch.get_device_module
     vars(torch).update(get_device_module=lambda device=None: module_of(device or "xpu"), Generator=Generator)
     vars(torch._C).update(_construct_storage_from_data_pointer=memory.storage_at)
