@@ -107,6 +107,8 @@ class Recorder(TorchDispatchMode):
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op.namespace == "c10d":  # every rank captures it, so it can run, and its caller needs the handle
+            if op.overloadpacket in (torch.ops.c10d.send, torch.ops.c10d.recv_):
+                raise NotImplementedError("The simulator cannot capture a send or a receive in a graph.")
             written = tensors_in(args)
         elif op._schema.is_mutable and op._schema.name.endswith("_") and len(op._schema.returns) <= 1:
             self.add(_replay, op, args, kwargs, [])
@@ -140,16 +142,21 @@ def _synchronises(op: Any, args: Any, kwargs: Any) -> bool:
 
 def _for_its_shapes(op: Any, args: Any, kwargs: Any) -> Any:
     try:
-        return op(*args, **kwargs)
+        return _to_its_end(op, args, kwargs)
     except (IndexError, RuntimeError):  # its inputs have no values yet; a true fault is raised again, or at replay
         args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
         return tree_map_only(Tensor, lambda tensor: torch.zeros_like(tensor, device="cpu"), op(*args, **kwargs))
 
 
-def _replay(op: Any, args: Any, kwargs: Any, made: list[Tensor]) -> None:
+def _to_its_end(op: Any, args: Any, kwargs: Any) -> Any:
     result = op(*args, **kwargs)
-    if op.namespace == "c10d":
+    if op.namespace == "c10d":  # gloo works in the background
         (result[-1] if isinstance(result, tuple) else result).wait()
+    return result
+
+
+def _replay(op: Any, args: Any, kwargs: Any, made: list[Tensor]) -> None:
+    result = _to_its_end(op, args, kwargs)
     for target, values in zip(made, tensors_in((result,)), strict=False):
         target.copy_(values)
 

@@ -64,6 +64,11 @@ def _over_gloo(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _send_and_receive(transfers: list[Any]) -> list[Any]:
+    """Torch's own would look for a back end by the tensors' device."""
+    return [item.op(item.tensor, item.peer, item.group, item.tag) for item in transfers]
+
+
 _SHARED: dict[str, Any] = {
     "is_available": _always(True),
     "device_count": _always(cards.COUNT),
@@ -112,5 +117,6 @@ def install() -> None:
     vars(torch).update(get_device_module=lambda device=None: module_of(device or "xpu"), Generator=Generator)
     vars(torch._C).update(_construct_storage_from_data_pointer=memory.storage_at)
     torch.Tensor.record_stream = _always(None)  # type: ignore[method-assign]
+    vars(torch.distributed).update(batch_isend_irecv=_send_and_receive)
     for name in ("init_process_group", "new_group"):
         setattr(torch.distributed, name, _over_gloo(getattr(torch.distributed, name)))
