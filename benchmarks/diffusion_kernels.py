@@ -83,6 +83,11 @@ def fusions(heads, rows, limits):
         yield {"op": name, "form": form, "rows": rows, "us": ours * 1e6, "torch_us": eager * 1e6, "of_copy": share}
 
 
+def shown(row):
+    print(row, flush=True)
+    return row
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "diffusion_kernels.json")
@@ -93,10 +98,9 @@ def main():
     found |= {
         "copy_bytes_per_second": limits.bytes_per_second,
         "matmul_tflops": limits.flops_per_second / 1e12,
-        "fusions": [row for heads in (HEADS, 14) for row in fusions(heads, ROWS[1], limits)],
-        "attention_tflops": [attention(heads, rows) for rows in args.rows for heads in (14, HEADS)],
+        "fusions": [shown(row) for heads in (HEADS, 14) for row in fusions(heads, ROWS[1], limits)],
+        "attention_tflops": [shown(attention(heads, rows)) for rows in args.rows for heads in (14, HEADS)],
     }
-    print(*found["fusions"], *found["attention_tflops"], sep="\n")
     args.output.write_text(json.dumps(found, indent=1) + "\n")
 
 

@@ -1,0 +1,95 @@
+"""One block of MiniMax H3's DiT at its real size, through SGLang's classes: python -m benchmarks.diffusion_block
+
+The baseline is what SGLang runs on an XPU without us or Intel's wheel: its own eager steps, and SDPA.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from sglang.kernels.ops.diffusion import MINIMAX_H3_NORM_MODULATE
+from sglang.multimodal_gen.configs.models.dits.minimax_h3 import MiniMaxH3DiTArchConfig
+from sglang.multimodal_gen.runtime.distributed import maybe_init_distributed_environment_and_model_parallel
+from sglang.multimodal_gen.runtime.layers.attention.backends.sdpa import SDPABackend
+from sglang.multimodal_gen.runtime.models.dits import minimax_h3 as h3
+from sglang.multimodal_gen.runtime.platforms.plugins import apply_plugin_hooks
+from sglang.multimodal_gen.runtime.server_args import ServerArgs, set_global_server_args
+from torch.nn.attention import sdpa_kernel
+
+from benchmarks.diffusion_kernels import HIDDEN, PEERS, ROTARY, ROWS, in_turns, normal
+from sglang_xpu import device, settings
+from sglang_xpu.host.diffusion.features.attention import Backend
+from sglang_xpu.providers import selfcheck
+
+UNFUSED = {name: value for name, value in vars(h3).items() if name.startswith(("_apply_", "_modulate_", "_silu_"))}
+
+
+def build(rows):
+    """A call of a block with random weights, on a sequence padded as H3 pads it."""
+    with torch.device(settings.device_kind()):
+        block = h3.MiniMaxH3DiTBlock(MiniMaxH3DiTArchConfig(), None, prefix="blocks.0", use_adaln_cache=True)
+        for weight in block.parameters():
+            weight.normal_(std=weight.shape[1] ** -0.5) if weight.ndim == 2 else weight.fill_(1)
+        bounds = 0, rows, rows + -rows % 64
+        positions = torch.arange(bounds[-1])
+        angles = positions[:, None] * torch.logspace(0, -4, ROTARY // 2)
+        arguments = {
+            "adaln_input": None,
+            "adaln_params": normal(6, 6 * HIDDEN).div(4).chunk(6, 1),
+            "combined_indices": positions.lt(400).long() * 5,
+            "rope_cache": (torch.cat((angles.cos(), angles.sin()), 1).bfloat16(), positions),
+            "cu_seqlens": torch.tensor(bounds, dtype=torch.int32),
+            "cu_seqlens_host": bounds,
+            "max_seqlen": rows,
+        }
+    MINIMAX_H3_NORM_MODULATE.mount(block)  # as for a request of the default quality
+    x = normal(bounds[-1], HIDDEN)
+
+    def call(backend):
+        block.attn._set_attention_backend(backend)
+        return block(x.clone(), **arguments)[:rows]
+
+    return call
+
+
+@contextlib.contextmanager
+def as_on_an_xpu(sdpa):
+    with mock.patch.dict(vars(h3), UNFUSED), mock.patch.object(torch.Tensor, "is_cuda", False), sdpa_kernel(sdpa):
+        yield
+
+
+def measure(rows):
+    call = build(rows)
+    calls = {"ours": lambda: call(Backend)}
+    for name, sdpa in PEERS[settings.device_kind()].items():
+        calls[f"unfused_{name}"] = as_on_an_xpu(sdpa)(lambda: call(SDPABackend))
+    ours, theirs, *_ = (each().float() for each in calls.values())
+    taken = {f"{name}_ms": seconds * 1e3 for name, seconds in in_turns(calls, rounds=5).items()}
+    return {"rows": rows, "error": float((ours - theirs).norm() / theirs.norm())} | taken
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "diffusion_block.json")
+    parser.add_argument("--rows", type=int, default=ROWS[1])
+    args = parser.parse_args()
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", SGLANG_XPU_PROVIDER="triton")
+    apply_plugin_hooks()
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(selfcheck, "ensure"):  # `error` is the check here
+        set_global_server_args(ServerArgs(model_path=folder))
+        maybe_init_distributed_environment_and_model_parallel(1, 1, distributed_init_method=f"file://{folder}/store")
+        found = {"device": device.current().name, "torch": torch.__version__, "triton": triton.__version__}
+        found |= measure(args.rows)
+    print(found)
+    args.output.write_text(json.dumps(found, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
