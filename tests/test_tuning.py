@@ -50,6 +50,11 @@ def test_only_a_faster_value_is_kept_and_the_server_takes_it(file):
     assert providers.choice("activation").why == "measured fastest"
 
 
+def test_one_lucky_sample_is_not_a_gain(file):
+    samples = iter([0.1, 1.0, *[1.0] * 6])
+    assert Tuner(MODEL, file, lambda calls, graph: next(samples)).take(SMALLER) == "1.00 of the time"
+
+
 def test_a_faster_value_that_is_wrong_is_dropped(file):
     with launch.intercept(lambda each: each.constants["ROWS"] == 4 or each.run()):
         assert Tuner(MODEL, file, programs).take(LARGER).startswith("dropped: Mismatch")

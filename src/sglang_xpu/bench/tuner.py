@@ -70,10 +70,12 @@ class Tuner:
         before = [_launches(op, case) for case in cases]
         with tiles.trying(change):
             changed = [case for case, old in zip(cases, before, strict=True) if _launches(op, case) != old]
-            if not changed:
-                return "no change"
-            after = [self._device_time(op, case) for case in changed]
-        ratio = statistics.geometric_mean(t / self._device_time(op, c) for t, c in zip(after, changed, strict=True))
+        if not changed:
+            return "no change"
+        ratio = self._ratio(op, changed, change)
+        if ratio <= WORTHWHILE:
+            self._times.clear()  # the gain may come from one slow sample of the present tiles, so time both again
+            ratio = max(ratio, self._ratio(op, changed, change))
         if ratio > WORTHWHILE:
             return f"{ratio:.2f} of the time"
         with tiles.trying(change):
@@ -94,6 +96,11 @@ class Tuner:
         self._check(op, runs[fastest])
         self.tuning.providers[op.name] = fastest
         return f"{fastest} takes {times[fastest] / times[usual]:.2f} of {usual}'s time: kept"
+
+    def _ratio(self, op: Op, cases: list[Case], change: dict[str, dict[str, Any]]) -> float:
+        with tiles.trying(change):
+            after = [self._device_time(op, case) for case in cases]
+        return statistics.geometric_mean(t / self._device_time(op, case) for t, case in zip(after, cases, strict=True))
 
     def _device_time(self, op: Op, case: Case) -> float:
         if (key := (op.name, case.name, _launches(op, case))) not in self._times:
