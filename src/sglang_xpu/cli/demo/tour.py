@@ -21,7 +21,7 @@ from sglang_xpu.cli.demo.server import Server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAME = "smollm"
-TOLERANCE = {"float32": 1e-3, "float16": 0.1}  # an adapter that is lost or misapplied moves logprobs by more than 1
+TOLERANCE = {"float32": 1e-4, "float16": 0.1}  # an adapter that is lost or misapplied moves logprobs by more than 1
 
 _began = time.monotonic()
 
