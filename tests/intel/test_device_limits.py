@@ -71,10 +71,10 @@ def test_wrappers_need_no_float64_and_store_no_address(op, family):
 @pytest.mark.parametrize(
     ("op", "case"),
     [
-        pytest.param(op, case, id=f"{op.name} {case.name}", marks=[pytest.mark.full] if index else [])
+        pytest.param(op, case, id=f"{op.name} {case.name}")
         for op in OPS
         if not op.declines(device.FAMILIES["dg2"])
-        for index, case in enumerate(op.edges)
+        for case in op.edges
     ],
 )
 def test_kernels_are_right_on_a_card_with_no_float64(op, case):

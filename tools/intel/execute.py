@@ -66,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("-f", "--family", default="bmg", choices=compiler.FAMILIES, help="whose tiles to take")
     args = selection.parse(parser, argv)
     chosen = [op for op in selection.chosen(args.ops) if not op.declines(device.FAMILIES[args.family])]
-    toolchain.triton_site(), toolchain.opencl_site()  # Unpacking must not count against a case's time.
+    toolchain.triton_site(), toolchain.opencl_prefix()  # Unpacking must not count against a case's time.
 
     rows, failed = [], False
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

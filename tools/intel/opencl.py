@@ -4,6 +4,7 @@ import ctypes
 import os
 import struct
 import sys
+import sysconfig
 import warnings
 from typing import Any
 
@@ -24,20 +25,21 @@ class Runtime:
     """A handler for `launches.diverted`."""
 
     def __init__(self) -> None:
-        site = toolchain.opencl_site()
-        sys.path.append(str(site))
-        os.environ["OCL_ICD_VENDORS"] = str(site / "lib/libintelocl.so")  # The wheel's own .icd names a missing path.
+        prefix = toolchain.opencl_prefix()
+        sys.path.append(sysconfig.get_path("platlib", vars={"platbase": prefix}))
+        os.environ["OCL_ICD_VENDORS"] = str(prefix / "lib/libintelocl.so")  # The wheel's own .icd names a missing path.
         import pyopencl
 
         warnings.simplefilter("ignore", pyopencl.CompilerWarning)
         self.cl = pyopencl
-        self.queue = pyopencl.CommandQueue(pyopencl.Context(pyopencl.get_platforms()[0].get_devices()))
+        self.context = pyopencl.Context(pyopencl.get_platforms()[0].get_devices())
+        self.queue = pyopencl.CommandQueue(self.context)
         self.built: dict[Variant, tuple[compiler.Spirv, Any]] = {}
 
     def __call__(self, variant: Variant, grid: tuple[int, ...], arguments: list[tuple[str, Any]]) -> None:
         if variant not in self.built:
             spirv = compiler.to_spirv(variant, FEATURES)
-            program = self.cl.Program(self.queue.context, _without_size_hint(spirv.code)).build()
+            program = self.cl.Program(self.context, _without_size_hint(spirv.code)).build()
             self.built[variant] = spirv, self.cl.Kernel(program, spirv.entry)
         spirv, kernel = self.built[variant]
         values = [self._value(kind, value) for kind, value in arguments]

@@ -29,11 +29,9 @@ def triton_site() -> Path:
     return _unpacked(f"triton-{sys.implementation.cache_tag}", _unpack_triton)
 
 
-def opencl_site() -> Path:
-    """The folder with pyopencl and Intel's OpenCL runtime for CPUs."""
-    # The runtime needs intel-cmplr-lib-rt without declaring it.
-    packages = ("intel-opencl-rt==2026.2.1", "intel-cmplr-lib-rt==2026.2.1", "pyopencl")
-    return _unpacked(f"opencl-{sys.implementation.cache_tag}", lambda folder: _pip(folder, *packages))
+def opencl_prefix() -> Path:
+    """A Python prefix with pyopencl and Intel's OpenCL runtime for CPUs."""
+    return _unpacked(f"opencl-{sys.implementation.cache_tag}", _unpack_opencl)
 
 
 def ocloc() -> list[str]:
@@ -75,9 +73,15 @@ def _unpacked(name: str, unpack: Callable[[Path], None]) -> Path:
 
 
 def _unpack_triton(folder: Path) -> None:
-    _pip(folder, "--no-deps", TRITON, "setuptools")
+    _pip("--target", folder, "--no-deps", TRITON, "setuptools")
     for unused in ("bin", "lib/cupti"):  # 200 MB of NVIDIA's tools.
         shutil.rmtree(folder / "triton/backends/nvidia" / unused)
+
+
+def _unpack_opencl(folder: Path) -> None:
+    # The runtime needs intel-cmplr-lib-rt without declaring it. --target would drop their libraries.
+    runtime = ("intel-opencl-rt==2026.2.1", "intel-cmplr-lib-rt==2026.2.1")
+    _pip("--prefix", folder, "--ignore-installed", *runtime, "pyopencl")
 
 
 def _unpack_ocloc(folder: Path) -> None:
@@ -109,8 +113,8 @@ def _unpack_ocloc(folder: Path) -> None:
     shutil.rmtree(apt)
 
 
-def _pip(folder: Path, *arguments: str) -> None:
-    _run(sys.executable, "-m", "pip", "install", "--target", folder, *arguments)
+def _pip(*arguments: str | Path) -> None:
+    _run(sys.executable, "-m", "pip", "install", *arguments)
 
 
 def _run(*command: str | Path, cwd: Path | None = None) -> str:
