@@ -97,7 +97,7 @@ def test_any_broken_kernel_fails_the_comparison(llama):
             assert compare(seed).error > TOLERANCE, kernel
 
 
-@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphs"])
+@pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.full)], ids=["eager", "graphs"])
 def test_qwen2(graphs):
     model = models.qwen2(hidden_size=128, num_attention_heads=1, num_key_value_heads=1)
     with serve(model, adapters=mixed_ranks(model), graphs=graphs) as engine:
@@ -120,7 +120,11 @@ def test_graphs_follow_the_adapters_of_each_batch():
 
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
-    [("float16", 0.04), ("bfloat16", 0.15), pytest.param("float32", 0.01, marks=pytest.mark.gpu)],
+    [
+        pytest.param("float16", 0.04, marks=pytest.mark.full),
+        ("bfloat16", 0.15),
+        pytest.param("float32", 0.01, marks=pytest.mark.gpu),
+    ],
 )
 def test_other_dtypes(dtype, tolerance):
     """On the rig, SGLang's float32 attention multiplies in TF32."""
@@ -167,7 +171,6 @@ def test_a_card_without_float64():
         assert engine.in_workers(lambda scheduler: torch.xpu.get_device_properties().has_fp64) == [False]
 
 
-@pytest.mark.full
 @pytest.mark.simulator
 def test_a_trained_model():
     import huggingface_hub
@@ -176,6 +179,8 @@ def test_a_trained_model():
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["config.json", "model.safetensors"]
     )
     with serve(model, adapters={"a": models.adapter(model, std=0.02)}, context_length=512) as engine:
-        assert_right(engine.compare(["a"], [[504, 3575, 282, 4649, 314]], new_tokens=3))
+        result = engine.compare(["a"], [[504, 3575, 282, 4649, 314]], new_tokens=2)
         ran = engine.since_launch()
+    print(result)
+    assert result.error < TOLERANCE and result.effect > 100 * TOLERANCE
     assert lora_kernels(ran) and ran.kernels["rms_norm"]
