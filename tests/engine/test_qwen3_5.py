@@ -101,7 +101,7 @@ def test_buffered_decode_in_graphs():
         )
         assert rings == [True] and engine.since_launch().kernels["gdn_step"]
         again = engine.compare([None], [[*prompts[2], *result.outputs[2]["output_ids"], 9]], score_prompt=False)
-        assert cached(again) == [10] and again.error < TOLERANCE
+        assert cached(again) == [12] and again.error < TOLERANCE, "two tokens were still in the ring at the end"
 
 
 @pytest.mark.parametrize(

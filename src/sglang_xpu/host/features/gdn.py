@@ -1,7 +1,6 @@
 """The gated delta net's kernels, the settings that they need, and a refusal for what they cannot serve."""
 
 import inspect
-import logging
 import os
 from typing import Any
 
@@ -13,8 +12,6 @@ from sglang_xpu.host import gdn_kernel, own_code, stand_in
 from sglang_xpu.host.gdn_kernel import GatedDeltaKernel
 from sglang_xpu.host.seam import Seam
 from sglang_xpu.ops.gdn.layout import SNAPSHOT_GRID
-
-logger = logging.getLogger(__name__)
 
 BACKEND = "sglang.srt.layers.attention.linear.gdn_backend"
 CONV_DTYPE = "SGLANG_MAMBA_CONV_DTYPE"
@@ -89,26 +86,9 @@ def _follow_model_type(dtype: Any) -> None:
         os.environ[CONV_DTYPE] = _our_environment[CONV_DTYPE] = str(dtype).removeprefix("torch.")
 
 
-def _buffered_decode(server_args: Any) -> None:
-    if server_args.enable_mixed_chunk:
-        raise ValueError(
-            "--enable-linear-replayssm cannot go with --enable-mixed-chunk: a mixed batch would decode from a state "
-            "that lacks the buffered tokens."
-        )
-    if server_args.mamba_radix_cache_strategy == "auto" and not server_args.disable_radix_cache:
-        server_args.mamba_radix_cache_strategy, server_args.disable_overlap_schedule = "no_buffer", True
-        logger.info(
-            "sglang-xpu: --enable-linear-replayssm sets --mamba-radix-cache-strategy no_buffer and "
-            "--disable-overlap-schedule, which it needs beside the radix cache."
-        )
-
-
 def resolve_arguments(server_args: Any) -> None:
     model = model_config_of(server_args)
-    gated = hybrid_gdn_config(model) is not None
-    _follow_model_type(model.dtype if gated else None)
-    if gated and server_args.enable_linear_replayssm:
-        _buffered_decode(server_args)
+    _follow_model_type(None if hybrid_gdn_config(model) is None else model.dtype)
     for field in BACKEND_FIELDS:
         if getattr(server_args, field) == "intel_xpu" and stand_in.installed():
             flag = "--" + field.replace("_", "-")

@@ -59,16 +59,21 @@ def verify(
     return out
 
 
+def folded(states: Tensor, deltas: Tensor, keys: Tensor, logs: Tensor) -> Tensor:
+    """States with the entries of their rings applied, all in float32. `logs` ends in an axis of one."""
+    onward = logs.flip(2).cumsum(2).flip(2)
+    waiting = (deltas * (onward - logs).exp()).mT.unflatten(1, (keys.shape[1], -1)) @ keys[:, :, None]
+    return states * onward[:, :, :1].exp() + waiting.flatten(1, 2)
+
+
 def buffered(pool: Tensor, slots: Tensor, ring: Ring, **inputs: Tensor) -> Tensor:
     token, length = prepare(**inputs), ring.decays.shape[2]
     entry, cursors = torch.arange(length, device=slots.device)[:, None], ring.cursors[:, None, None, None]
     pools = ring.deltas, ring.keys, ring.decays[..., None]
     held = [sequences.read(x, slots) for x in pools]
-    deltas, keys, logs = (x.where(entry < cursors, 0.0) for x in held)
-    group = deltas.shape[1] // keys.shape[1]
-    onward = logs.flip(2).cumsum(2).flip(2)
-    waiting = (deltas * (onward - logs).exp()).mT.unflatten(1, (-1, group)) @ keys[:, :, None]
-    state, out, delta = _advance(sequences.read(pool, slots) * onward[:, :, :1].exp() + waiting.flatten(1, 2), token)
+    group = pool.shape[1] // ring.keys.shape[1]
+    state = folded(sequences.read(pool, slots), *(x.where(entry < cursors, 0.0) for x in held))
+    state, out, delta = _advance(state, token)
     flush = ring.cursors == length - 1
     flush = flush if ring.forced is None else flush | (ring.forced != 0)
     sequences.write(pool, slots.where(flush, -1), state)
