@@ -15,7 +15,7 @@ from sglang.kernels.ops.attention.fla.layernorm_gated import layernorm_fn
 from sglang.kernels.ops.attention.linear import fused_sigmoid_gating_recurrent as shared
 from sglang.kernels.ops.attention.linear.fused_gdn_gating import fused_gdn_gating
 from sglang.kernels.ops.attention.linear.fused_recurrent_linear_replayssm import fused_recurrent_linear_replayssm_decode
-from sglang.kernels.ops.mamba.causal_conv1d_triton import causal_conv1d_fn, causal_conv1d_update
+from sglang.kernels.ops.mamba.causal_conv1d_triton import CausalConv1dOp, causal_conv1d_update
 from sglang.srt.hardware_backend.xpu.kernels.fla import fused_sigmoid_gating_recurrent as fork
 
 from benchmarks import _gdn_layer as ours
@@ -68,9 +68,9 @@ def their_prefill(x):
     return chunk_gated_delta_rule(x.q[None], x.k[None], x.v[None], g, beta, use_qk_l2norm_in_kernel=True, **state)
 
 
-def their_conv(x):
+def their_conv(x, function=CausalConv1dOp().forward_triton):  # noqa: B008
     state = {"conv_states": x.conv_pool, "cache_indices": x.slots, "has_initial_state": x.resumed}
-    return causal_conv1d_fn(x.qkv.T, x.conv_weight, None, query_start_loc=x.starts, seq_lens_cpu=[x.length], **state)
+    return function(x.qkv.T, x.conv_weight, None, query_start_loc=x.starts, seq_lens_cpu=[x.length], **state)
 
 
 RULES = {"packed": packed, "shared": functools.partial(split, shared), "xpu": functools.partial(split, fork)}

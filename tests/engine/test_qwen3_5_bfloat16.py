@@ -19,7 +19,7 @@ def _their_convolution_and_rope():
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
-    gdn_backend.causal_conv1d_fn = theirs.causal_conv1d_fn
+    gdn_backend.causal_conv1d_fn = theirs.CausalConv1dOp().forward_triton
     gdn_backend.causal_conv1d_update = theirs.causal_conv1d_update
     MRotaryEmbedding.forward_xpu = MRotaryEmbedding.forward_cuda
 

@@ -9,6 +9,7 @@ from sglang_xpu import ops
 from sglang_xpu.ops.compare import TOLERANCE, compare, distance
 from sglang_xpu.ops.conv import cases as conv_cases
 from sglang_xpu.ops.gdn import cases, reference
+from sglang_xpu.ops.gdn.flush import flush
 from sglang_xpu.ops.gdn.layout import Ring
 from sglang_xpu.ops.spec import Maker, case
 
@@ -119,6 +120,19 @@ def test_buffered_decode_through_flushes_is_the_recurrence(device, provider):
     right = on_host(arguments)
     distance(decode_all(arguments, provider, 4), reference.prefill(**right), TOLERANCE[torch.float32])
     distance(arguments["pool"].cpu(), right["pool"], TOLERANCE[torch.float32])
+
+
+def test_a_flush_of_more_rows_than_one_deal(device):
+    """A ring of two leaves every other row due: several for each program, and one in a second batch of 128."""
+    arguments = cases.buffered(Maker(device, torch.float32), slots=130, ring=2, heads=(1, 1), sizes=(16, 8))
+    ring, before = arguments["ring"], arguments["pool"].cpu().clone()
+    for entries in ring[:3]:
+        entries.nan_to_num_(0.0)
+    flush(arguments["pool"], arguments["slots"], ring)
+    deltas, keys, decays = (x.cpu() for x in ring[:3])
+    want = before * decays[:, :, :1, None].exp() + deltas[:, :, 0, :, None] * keys[:, :, :1]
+    want[1:130:2], want[130] = before[1:130:2], before[130]
+    distance(arguments["pool"].cpu(), want, TOLERANCE[torch.float32])
 
 
 @pytest.mark.gpu

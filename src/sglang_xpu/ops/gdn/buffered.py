@@ -11,47 +11,43 @@ import triton.language as tl
 from torch import Tensor
 
 from sglang_xpu.device import planned
+from sglang_xpu.ops.gdn.flush import flush
 from sglang_xpu.ops.gdn.layout import Ring, pitch, sizes
-from sglang_xpu.ops.gdn.rule import load, pick, read_token, store
+from sglang_xpu.ops.gdn.rule import load, read_token, store, strip_columns, times
 from sglang_xpu.ops.launch import Binding, kernel
 from sglang_xpu.ops.sequences import one_each
 from sglang_xpu.ops.tiles import Tiles, next_power_of_2
 
 TILES = Tiles(
     "gdn.buffered",
-    {"ROWS": 16, "num_warps": 16},
-    {"ROWS": (16, 32, 64, 128), "num_warps": (2, 4, 8, 16)},
-    cuda={"ROWS": 32, "num_warps": 4},
+    {"ROWS": 16, "STRIPS": 1, "STAGES": 1, "num_warps": 16},
+    {"ROWS": (16, 32, 64, 128), "STRIPS": (1, 2, 4), "STAGES": (1, 3), "num_warps": (2, 4, 8, 16)},
+    dg2={"warp_size": 16},
+    cuda={"ROWS": 64, "STRIPS": 4, "num_warps": 4},
 )
 
 
 @triton.jit
-def ring_position(
-    cursors: tl.tensor, forced: tl.tensor, token: tl.tensor, real: tl.tensor, LENGTH: tl.constexpr
+def meet_keys(
+    keys: tl.tensor,
+    cursor: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    append: tl.tensor,
+    KEY_SIZE: tl.constexpr,
+    ENTRIES: tl.constexpr,
 ) -> tuple:
-    """How many entries wait, whether this step flushes them, and whether it appends one. Padding does neither."""
-    cursor = tl.load(cursors + token).to(tl.int32)
-    flush = cursor == LENGTH - 1
-    if forced is not None:
-        flush |= tl.load(forced + token) != 0
-    return tl.where(real, cursor, 0), real & flush, real & (flush == 0)
-
-
-@triton.jit
-def overlaps(
-    keys: tl.tensor, cursor: tl.tensor, q: tl.tensor, k: tl.tensor, KEY_SIZE: tl.constexpr, ENTRIES: tl.constexpr
-) -> tuple:
-    """Each waiting key's dot product with q and with k."""
-    entry, column = tl.arange(0, ENTRIES)[:, None], tl.arange(0, k.shape[0])[None, :]
+    """Each waiting key's dot product with q and with k. With `append`, k joins them."""
+    entry, column = tl.arange(0, ENTRIES)[:, None], tl.arange(0, k.shape[0])
     waiting = load(keys + entry * KEY_SIZE + column, (entry < cursor) & (column < KEY_SIZE))
-    return tl.sum(waiting * q[None, :], 1), tl.sum(waiting * k[None, :], 1)
+    store(keys + cursor * KEY_SIZE + column, k, (column < KEY_SIZE) & append)
+    return times(waiting, q), times(waiting, k)
 
 
 @triton.jit
 def advance_buffered(
     state: tl.tensor,
     deltas: tl.tensor,
-    keys: tl.tensor,
     decays: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
@@ -61,17 +57,18 @@ def advance_buffered(
     along_q: tl.tensor,
     along_k: tl.tensor,
     cursor: tl.tensor,
-    flush: tl.tensor,
-    append: tl.tensor,
     VALUE_SIZE: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
+    STRIPS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """One token of one value head, whose state and ring the first four point at. Gives the output. Appends no key."""
+    """Gives one value head's output, and appends its update and decay. The cursor of padding is -1."""
     VALUES: tl.constexpr = v.shape[0]
     BLOCKS: tl.constexpr = VALUES // ROWS
     entry, value = tl.arange(0, along_q.shape[0]), tl.arange(0, VALUES)
-    row, column, blocks = tl.arange(0, ROWS)[:, None], tl.arange(0, k.shape[0])[None, :], tl.arange(0, BLOCKS)[:, None]
+    row, blocks = tl.arange(0, ROWS)[:, None, None], tl.arange(0, BLOCKS)[:, None]
+    column = strip_columns(k.shape[0], STRIPS)
     logs = load(decays + entry, entry < cursor)
     inside = (entry < cursor)[:, None] & (value < VALUE_SIZE)[None, :]
     waiting = load(deltas + entry[:, None] * VALUE_SIZE + value[None, :], inside)
@@ -79,28 +76,16 @@ def advance_buffered(
     ring_q, ring_k = tl.sum(waiting * (since * along_q)[:, None], 0), tl.sum(waiting * (since * along_k)[:, None], 0)
 
     pool_q, pool_k = tl.zeros((BLOCKS, ROWS), tl.float32), tl.zeros((BLOCKS, ROWS), tl.float32)
-    for block in range(BLOCKS):
+    q_strips, k_strips = tl.reshape(q, column.shape), tl.reshape(k, column.shape)
+    for block in tl.range(BLOCKS, num_stages=STAGES):
         rows = block * ROWS + row
-        tile = load(state + rows * KEY_SIZE + column, (rows < VALUE_SIZE) & (column < KEY_SIZE) & (flush | append))
-        pool_q = tl.where(blocks == block, tl.sum(tile * q[None, :], 1)[None, :], pool_q)
-        pool_k = tl.where(blocks == block, tl.sum(tile * k[None, :], 1)[None, :], pool_k)
+        tile = load(state + rows * KEY_SIZE + column, (rows < VALUE_SIZE) & (column < KEY_SIZE) & (cursor >= 0))
+        pool_q = tl.where(blocks == block, times(tile, q_strips)[None, :], pool_q)
+        pool_k = tl.where(blocks == block, times(tile, k_strips)[None, :], pool_k)
     decay = tl.exp(g + tl.sum(logs))
     delta = strength * (v - decay * tl.reshape(pool_k, (VALUES,)) - ring_k)
-    store(deltas + cursor * VALUE_SIZE + value, delta, (value < VALUE_SIZE) & append)
-    store(decays + cursor, g, append)
-
-    if flush:
-        tl.debug_barrier()
-        for block in range(BLOCKS):
-            rows = block * ROWS + row
-            at, within = state + rows * KEY_SIZE + column, (rows < VALUE_SIZE) & (column < KEY_SIZE)
-            tile = load(at, within)
-            for old in range(cursor):
-                update = load(deltas + old * VALUE_SIZE + rows, rows < VALUE_SIZE)
-                key = load(keys + old * KEY_SIZE + column, column < KEY_SIZE)
-                tile = tile * tl.exp(tl.load(decays + old)) + update * key
-            newest = pick(tl.reshape(delta, (BLOCKS, ROWS)), blocks, block)
-            store(at, tile * tl.exp(g) + newest[:, None] * k[None, :], within)
+    store(deltas + cursor * VALUE_SIZE + value, delta, (value < VALUE_SIZE) & (cursor >= 0))
+    store(decays + cursor, g, cursor >= 0)
     return decay * tl.reshape(pool_q, (VALUES,)) + ring_q + delta * tl.sum(q * k)
 
 
@@ -126,7 +111,6 @@ def gdn_buffered(
     keys: tl.tensor,
     decays: tl.tensor,
     cursors: tl.tensor,
-    forced: tl.tensor,
     deltas_pitch: tl.tensor,
     keys_pitch: tl.tensor,
     decays_pitch: tl.tensor,
@@ -139,11 +123,13 @@ def gdn_buffered(
     LENGTH: tl.constexpr,
     ENTRIES: tl.constexpr,
     ROWS: tl.constexpr,
+    STRIPS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """One token for each sequence. A program owns one value head, and none reads the key that is appended."""
     head, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    slot, row, column = tl.load(slots + token).to(tl.int64), tl.arange(0, VALUES), tl.arange(0, COLUMNS)
-    cursor, flush, append = ring_position(cursors, forced, token, slot >= 0, LENGTH)
+    slot, row = tl.load(slots + token).to(tl.int64), tl.arange(0, VALUES)
+    cursor = tl.where(slot >= 0, tl.load(cursors + token).to(tl.int32), -1)
     values = load(v + token * v_pitch + head * VALUE_SIZE + row, row < VALUE_SIZE)
     q, k, a, b = q + token * q_pitch, k + token * k_pitch, a + token * a_pitch, b + token * b_pitch
     query, key, g, strength = read_token(q, k, a, b, log_rate, bias, head, GROUP, KEY_SIZE, COLUMNS)
@@ -151,11 +137,10 @@ def gdn_buffered(
     deltas += slot * deltas_pitch + head * (LENGTH * VALUE_SIZE)
     keys += slot * keys_pitch + head // GROUP * (LENGTH * KEY_SIZE)
     decays += slot * decays_pitch + head * LENGTH
-    along_q, along_k = overlaps(keys, cursor, query, key, KEY_SIZE, ENTRIES)
-    store(keys + cursor * KEY_SIZE + column, key, (column < KEY_SIZE) & append & (head % GROUP == 0))
+    along_q, along_k = meet_keys(keys, cursor, query, key, (slot >= 0) & (head % GROUP == 0), KEY_SIZE, ENTRIES)
     result = advance_buffered(
-        pool, deltas, keys, decays, query, key, values, g, strength, along_q, along_k, cursor, flush, append,
-        VALUE_SIZE, KEY_SIZE, ROWS,
+        pool, deltas, decays, query, key, values, g, strength, along_q, along_k, cursor,
+        VALUE_SIZE, KEY_SIZE, ROWS, STRIPS, STAGES,
     )  # fmt: skip
     store(out + (token * (KEY_HEADS * GROUP) + head) * VALUE_SIZE + row, result, row < VALUE_SIZE)
 
@@ -169,7 +154,7 @@ def _plan(key_heads: int, state: tuple[int, ...], length: int) -> Binding:
 
 
 def ring_arguments(ring: Ring) -> tuple[Any, ...]:
-    return *ring, pitch(ring.deltas), pitch(ring.keys), pitch(ring.decays)
+    return *ring[:4], pitch(ring.deltas), pitch(ring.keys), pitch(ring.decays)
 
 
 def buffered(
@@ -187,4 +172,5 @@ def buffered(
     launch, out = _plan(k.shape[1], pool.shape[1:], ring.decays.shape[2]), v.new_empty(v.shape)
     tensors = q, k, v, a, b, log_rate, bias, pool, one_each(slots, len(v)), out
     launch((v.shape[1], len(v)), *tensors, *map(pitch, (q, k, v, a, b, pool)), *ring_arguments(ring))
+    flush(pool, slots, ring)
     return out

@@ -37,7 +37,7 @@ TILES = Tiles(
         "scan_warps": (2, 4, 8),
         "stages": (1, 2, 3),
     },
-    cuda={"CHUNK": 64, "solve_warps": 4, "ROWS": 64, "stages": 3},
+    cuda={"CHUNK": 64, "solve_warps": 4, "stages": 3},
 )
 
 

@@ -78,7 +78,7 @@ def buffered(pool: Tensor, slots: Tensor, ring: Ring, **inputs: Tensor) -> Tenso
     flush = flush if ring.forced is None else flush | (ring.forced != 0)
     sequences.write(pool, slots.where(flush, -1), state)
     for target, old, new in zip(pools, held, (delta, token.k[:, ::group], token.g), strict=True):
-        sequences.write(target, slots.where(~flush, -1), new[:, :, None].where(entry == cursors, old))
+        sequences.write(target, slots, new[:, :, None].where(entry == cursors, old))
     return out.to(inputs["v"].dtype)
 
 

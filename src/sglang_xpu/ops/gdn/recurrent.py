@@ -12,7 +12,9 @@ from sglang_xpu.ops.tiles import Tiles, cdiv
 
 # Intel's compiler spills once a warp has more than four rows of 128.
 SPACE = {"ROWS": (4, 8, 16, 32), "num_warps": (1, 2, 4, 8)}
-DECODE = Tiles("gdn.decode", {"ROWS": 16, "num_warps": 4}, SPACE, dg2={"num_warps": 8}, cuda={"num_warps": 2})
+DECODE = Tiles(
+    "gdn.decode", {"ROWS": 16, "num_warps": 4}, SPACE, dg2={"num_warps": 8}, cuda={"ROWS": 4, "num_warps": 1}
+)
 VERIFY = Tiles("gdn.verify", {"ROWS": 8, "num_warps": 4}, SPACE, dg2={"num_warps": 8}, cuda={"num_warps": 1})
 
 

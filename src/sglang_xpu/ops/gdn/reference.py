@@ -86,12 +86,11 @@ def buffered(pool: Tensor, slots: Tensor, ring: Ring, **inputs: Tensor) -> Tenso
         state = tokens.advance(state, token)
         if slot < 0:
             continue
+        ring.deltas[slot, :, cursor] = tokens.deltas[token]
+        ring.keys[slot, :, cursor] = tokens.k[token]
+        ring.decays[slot, :, cursor] = tokens.g[token]
         if cursor == ring.decays.shape[2] - 1 or (ring.forced is not None and ring.forced[token]):
             pool[slot] = state
-        else:
-            ring.deltas[slot, :, cursor] = tokens.deltas[token]
-            ring.keys[slot, :, cursor] = tokens.k[token]
-            ring.decays[slot, :, cursor] = tokens.g[token]
     return tokens.out
 
 

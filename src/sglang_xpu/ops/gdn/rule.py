@@ -1,4 +1,8 @@
-"""The parts of the gated delta rule that kernels share. A state tile is [value rows, COLUMNS], in float32."""
+"""The parts of the gated delta rule that kernels share.
+
+A state tile is [value rows, columns] in float32, or the same cut into [value rows, strips, a strip's columns]. With
+strips, a thread holds more of each row, so that fewer threads have to exchange their sums.
+"""
 
 import triton
 import triton.language as tl
@@ -41,12 +45,28 @@ def gates(a: tl.tensor, b: tl.tensor, log_rate: tl.tensor, bias: tl.tensor) -> t
 
 
 @triton.jit
+def strip_columns(COLUMNS: tl.constexpr, STRIPS: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, STRIPS)[None, :, None] * (COLUMNS // STRIPS) + tl.arange(0, COLUMNS // STRIPS)[None, None, :]
+
+
+@triton.jit
+def times(state: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """A tile times a vector that is shaped like one of its rows."""
+    product = state * x
+    if len(state.shape) == 3:
+        product = tl.sum(product, 1)
+    return tl.sum(product, 1)
+
+
+@triton.jit
 def advance(state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, g: tl.tensor, strength: tl.tensor) -> tuple:
     """One token's new state and its output. Rows are independent, and q carries the scale."""
     state *= tl.exp(g)
-    delta = strength * (v - tl.sum(state * k[None, :], 1))
-    state += delta[:, None] * k[None, :]
-    return state, tl.sum(state * q[None, :], 1)
+    delta = (strength * (v - times(state, k)))[:, None]
+    if len(state.shape) == 3:
+        delta = delta[:, :, None]
+    state += delta * k
+    return state, times(state, q)
 
 
 @triton.jit

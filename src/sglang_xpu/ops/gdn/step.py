@@ -11,17 +11,19 @@ from torch import Tensor
 from sglang_xpu.device import planned
 from sglang_xpu.ops.conv.window import convolve, shift
 from sglang_xpu.ops.conv.window import sizes as conv_sizes
-from sglang_xpu.ops.gdn.buffered import advance_buffered, overlaps, ring_arguments, ring_position
+from sglang_xpu.ops.gdn.buffered import advance_buffered, meet_keys, ring_arguments
+from sglang_xpu.ops.gdn.flush import flush
 from sglang_xpu.ops.gdn.layout import Ring, pitch, sizes
-from sglang_xpu.ops.gdn.rule import advance, gates, load, pick, store, unit
+from sglang_xpu.ops.gdn.rule import advance, gates, load, pick, store, strip_columns, unit
 from sglang_xpu.ops.launch import Binding, kernel
 from sglang_xpu.ops.sequences import one_each
 from sglang_xpu.ops.tiles import Tiles, next_power_of_2
 
-_SPACE = {"ROWS": (16, 32, 64, 128), "num_warps": (4, 8, 16, 32)}
+_DEFAULT = {"ROWS": 32, "STRIPS": 1, "STAGES": 1, "num_warps": 16}
+_SPACE = {"ROWS": (16, 32, 64, 128), "STRIPS": (1, 2, 4), "num_warps": (4, 8, 16, 32)}
 _NARROW = {"ROWS": 16, "warp_size": 16}  # its registers are half as wide
-TILES = Tiles("gdn.step", {"ROWS": 32, "num_warps": 16}, _SPACE, dg2=_NARROW, cuda={"ROWS": 64, "num_warps": 8})
-BUFFERED = Tiles("gdn.step:buffered", {"ROWS": 32, "num_warps": 16}, _SPACE, dg2=_NARROW, cuda={"num_warps": 4})
+TILES = Tiles("gdn.step", _DEFAULT, _SPACE, dg2=_NARROW, cuda={"ROWS": 64, "STRIPS": 4, "num_warps": 4})
+BUFFERED = Tiles("gdn.step:buffered", _DEFAULT, _SPACE, dg2=_NARROW, cuda={"ROWS": 64, "STRIPS": 4, "num_warps": 4})
 
 
 @triton.jit
@@ -41,7 +43,8 @@ def _walk(
     """Advances a group's states a tile at a time, starting from the tile `ahead`. Gives the outputs, shaped like v."""
     ROWS: tl.constexpr = ahead.shape[0]
     BLOCKS: tl.constexpr = v.shape[1] // ROWS
-    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, k.shape[0])[None, :]
+    row, column = tl.arange(0, ROWS)[:, None, None], strip_columns(k.shape[0], ahead.shape[1])
+    q, k = tl.reshape(q, column.shape), tl.reshape(k, column.shape)
     member, blocks = tl.arange(0, v.shape[0]), tl.arange(0, v.shape[0] * BLOCKS)[:, None]
     values = tl.reshape(v, (v.shape[0] * BLOCKS, ROWS))
     results, inside = tl.zeros_like(values), (column < KEY_SIZE) & real
@@ -74,7 +77,6 @@ def gdn_step(
     keys: tl.tensor,
     decays: tl.tensor,
     cursors: tl.tensor,
-    forced: tl.tensor,
     deltas_pitch: tl.tensor,
     keys_pitch: tl.tensor,
     decays_pitch: tl.tensor,
@@ -94,6 +96,8 @@ def gdn_step(
     LENGTH: tl.constexpr,
     ENTRIES: tl.constexpr,
     ROWS: tl.constexpr,
+    STRIPS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """out = rms_norm(delta_rule(silu(conv(q | k | v)))) * silu(z), for one token of each sequence.
 
@@ -105,11 +109,10 @@ def gdn_step(
     key_head, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     real, x, history = slot >= 0, qkvz + token * qkvz_pitch, conv_pool + slot * conv_pitch
-    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, SIZE)
     pool += slot * pool_pitch + key_head * (GROUP * VALUE_SIZE * KEY_SIZE)
-    in_key = column < KEY_SIZE
     if not LENGTH:
-        ahead = load(pool + row * KEY_SIZE + column[None, :], (row < VALUE_SIZE) & in_key[None, :] & real)
+        row, column = tl.arange(0, ROWS)[:, None, None], strip_columns(SIZE, STRIPS)
+        ahead = load(pool + row * KEY_SIZE + column, (row < VALUE_SIZE) & (column < KEY_SIZE) & real)
 
     member, flat = tl.arange(0, MEMBERS), tl.arange(0, MEMBERS * SIZE)
     heads, in_group, part, offset = key_head * GROUP + member, member < GROUP, flat // SIZE, flat % SIZE
@@ -130,18 +133,17 @@ def gdn_step(
     q, k = pick(units, member[:, None], GROUP) * KEY_SIZE**-0.5, pick(units, member[:, None], GROUP + 1)
 
     if LENGTH:
-        cursor, flush, append = ring_position(cursors, forced, token, real, LENGTH)
+        cursor = tl.where(real, tl.load(cursors + token).to(tl.int32), -1)
         keys += slot * keys_pitch + key_head * (LENGTH * KEY_SIZE)
-        along_q, along_k = overlaps(keys, cursor, q, k, KEY_SIZE, ENTRIES)
-        store(keys + cursor * KEY_SIZE + column, k, in_key & append)
+        along_q, along_k = meet_keys(keys, cursor, q, k, real, KEY_SIZE, ENTRIES)
         results = tl.zeros_like(v)
         for index in range(GROUP):
             head = key_head * GROUP + index
             result = advance_buffered(
                 pool + index * (VALUE_SIZE * KEY_SIZE), deltas + slot * deltas_pitch + head * (LENGTH * VALUE_SIZE),
-                keys, decays + slot * decays_pitch + head * LENGTH, q, k, pick(v, member[:, None], index),
+                decays + slot * decays_pitch + head * LENGTH, q, k, pick(v, member[:, None], index),
                 pick(gs, member, index), pick(strengths, member, index), along_q, along_k,
-                cursor, flush, append, VALUE_SIZE, KEY_SIZE, ROWS,
+                cursor, VALUE_SIZE, KEY_SIZE, ROWS, STRIPS, STAGES,
             )  # fmt: skip
             results = tl.where(member[:, None] == index, result[None, :], results)
     else:
@@ -172,7 +174,7 @@ def _plan(layout: tuple[tuple[int, ...], ...], length: int) -> tuple[Binding, in
     return launch, key_heads, heads * value_size
 
 
-_NO_RING = (None,) * 8
+_NO_RING = (None,) * 7
 
 
 def step(
@@ -195,4 +197,6 @@ def step(
     tensors = qkvz, ba, conv_pool, conv_weight, log_rate, bias, norm_weight, pool, one_each(slots, tokens), out
     buffers = _NO_RING if ring is None else ring_arguments(ring)
     launch((key_heads, tokens), *tensors, *buffers, pitch(qkvz), conv_strides[0], pool_strides[0], pitch(ba), eps)
+    if ring is not None:
+        flush(pool, slots, ring)
     return out
