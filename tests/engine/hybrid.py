@@ -62,7 +62,11 @@ def qwen3_next():
     """Its projections are laid out otherwise, so it does not take the fused step."""
     import transformers as hf
 
-    rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25}
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+    }  # SGLang reads no other theta here
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     config = hf.Qwen3NextConfig(**_text() | {"rope_parameters": rope}, **experts, shared_expert_intermediate_size=32)
     return _write(config, hf.AutoModelForCausalLM, str)

@@ -13,12 +13,15 @@ OPTIONS = {"dtype": "bfloat16", "graphs": True, "chunked_prefill_size": 256, "ma
 
 
 def _their_convolution_and_rope():
+    import torch
+    from sglang.kernels.ops.attention.fla import utils
     from sglang.kernels.ops.mamba import causal_conv1d_triton as theirs
     from sglang.srt.layers.attention.linear import gdn_backend
     from sglang.srt.layers.rotary_embedding.mrope import MRotaryEmbedding
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
+    utils.device_torch_lib = torch.cuda  # it was imported before the fork, where it found no GPU
     gdn_backend.causal_conv1d_fn = theirs.CausalConv1dOp().forward_triton
     gdn_backend.causal_conv1d_update = theirs.causal_conv1d_update
     MRotaryEmbedding.forward_xpu = MRotaryEmbedding.forward_cuda

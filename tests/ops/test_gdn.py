@@ -1,5 +1,7 @@
 """What the declared cases of the gated delta ops cannot say: exact bits, long runs, hard inputs, large offsets."""
 
+import dataclasses
+
 import hypothesis
 import hypothesis.strategies as st
 import pytest
@@ -11,6 +13,7 @@ from sglang_xpu.ops.conv import cases as conv_cases
 from sglang_xpu.ops.gdn import cases, reference
 from sglang_xpu.ops.gdn.flush import flush
 from sglang_xpu.ops.gdn.layout import Ring
+from sglang_xpu.ops.models import MODELS
 from sglang_xpu.ops.spec import Maker, case
 
 OPS = ops.declared()
@@ -203,3 +206,12 @@ def test_offsets_past_32_bits(device, name, build, sizes, far):
         distance(moved[key].cpu(), near[key].cpu(), 0)
         del moved
         torch.cuda.empty_cache()
+
+
+@providers
+@pytest.mark.parametrize(("dtype", "kept"), [(torch.float32, torch.float16), (torch.float16, torch.bfloat16)])
+def test_the_self_check_accepts_a_state_coarser_than_the_model(device, provider, dtype, kept):
+    sizes = {"gdn_key_heads": 1, "gdn_value_heads": 2, "gdn_key_size": 32, "gdn_value_size": 32, "gdn_conv_width": 4}
+    model = dataclasses.replace(MODELS[0], dtype=dtype, gdn_state_dtype=kept, **sizes)
+    for op in (op for op in OPS.values() if op.family == "gdn"):
+        assert max(compare(op, shaped, getattr(op, provider), device) for shaped in op.shapes(model)) < 1

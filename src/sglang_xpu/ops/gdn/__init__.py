@@ -1,6 +1,7 @@
 """The gated delta net of Qwen3.5 and Qwen3-Next. `reference` has the maths, and `layout` the shapes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,6 +29,13 @@ def _at(build: Callable[..., Any], *variants: dict[str, Any]) -> Callable[[Model
         return [case(build, model.dtype, **variant, **layer) for variant in variants if model.gdn_value_heads]
 
     return shapes
+
+
+def _verify_shapes(model: Model) -> list[Case]:
+    """A tree's branch resumes from a stored state, so its results are no finer than the pool's type."""
+    coarser = max(model.dtype, model.gdn_state_dtype, key=lambda dtype: torch.finfo(dtype).eps)
+    tree = _at(cases.verify, {"slots": (0,), "tree": True, "given": model.dtype})(replace(model, dtype=coarser))
+    return _at(cases.verify, {"slots": (0,), "tree": False})(model) + tree
 
 
 def _work(pool: Tensor, slots: Tensor, ring: Ring | None = None, scratch: Tensor | None = None, **inputs: Any) -> Work:
@@ -97,7 +105,7 @@ OPS = (
             case(cases.verify, torch.bfloat16, slots=(1,), tree=False, **SMALL),
             case(cases.verify, torch.float16, slots=(-1, 0), tree=False, **HALVED),
         ],
-        shapes=_at(cases.verify, {"slots": (0,), "tree": False}, {"slots": (0,), "tree": True}),
+        shapes=_verify_shapes,
         work=_work,
         timed=_at(cases.verify, {"slots": 8, "tree": False}),
     ),

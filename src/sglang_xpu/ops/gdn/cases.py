@@ -63,8 +63,9 @@ def buffered(make: Maker, slots: int | Sequence[int], ring: int, **layer: Any) -
     return arguments | {"ring": _ring(make, slot_list(slots), arguments["pool"], layer["heads"][0], ring)}
 
 
-def verify(make: Maker, slots: int | Sequence[int], tree: bool, **layer: Any) -> dict[str, Any]:
-    slots = slot_list(slots)
+def verify(make: Maker, slots: int | Sequence[int], tree: bool, given: Any = None, **layer: Any) -> dict[str, Any]:
+    """`given` is the inputs' type, if it is not the case's."""
+    slots, make.dtype = slot_list(slots), given or make.dtype
     arguments = _inputs(make, len(slots) * len(TREE), max(slots) + 2, **layer)
     states = arguments["pool"]
     return arguments | {

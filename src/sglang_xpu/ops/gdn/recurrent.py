@@ -90,7 +90,8 @@ def gdn_verify(
 ) -> None:
     """Each draft continues from its parent, and scratch[rows[sequence], draft] gets its state. The pool is only read.
 
-    Without `parents` the drafts are a chain. A program owns ROWS rows of one head's state, through all the drafts.
+    Without `parents` the drafts are a chain; a tree's branch resumes from the scratch.
+    A program owns ROWS rows of one head's state, through all the drafts.
     """
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
