@@ -21,6 +21,7 @@ CONFIG = {
     "intermediate_size": 9216,
     "num_hidden_layers": 32,
     "full_attention_interval": 4,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 8,
     "num_attention_heads": 16,
     "num_key_value_heads": 4,
     "head_dim": 256,
