@@ -1,4 +1,4 @@
-"""Whole components between host and GPU. Each move is complete when it returns, and pins nothing.
+"""Whole components between host and GPU. Each move is complete when it returns.
 
 SGLang starts these copies asynchronously, and waits for them, if at all, through `torch.cuda`.
 """
