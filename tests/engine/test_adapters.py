@@ -83,6 +83,31 @@ def test_the_pool_is_inferred_from_the_factors_on_a_tied_model(tmp_path):
         assert_served(engine, [*folders, None])
 
 
+@pytest.mark.full
+def test_an_adapter_by_its_name_on_the_hub(tmp_path):
+    def go_offline():
+        import huggingface_hub
+
+        huggingface_hub.constants.HF_HUB_OFFLINE = True
+
+    cached, commit = tmp_path / "models--someone--poet", "0" * 40
+    folder = SERVED["bin"].write(models.llama(), cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    with serve(
+        models.llama(), adapters={"poet": "someone/poet"}, download_dir=str(tmp_path), setup=go_offline
+    ) as engine:
+        assert_served(engine, ["poet"], {"poet": folder})
+
+
+@pytest.mark.full
+@pytest.mark.simulator
+def test_each_stage_of_a_pipeline_takes_its_part(write):
+    folders = {name: write(name) for name in ("rank-pattern", "vocabulary-regex", "one-layer")}
+    with serve(models.llama(), adapters=folders, pp_size=2) as engine:
+        assert_served(engine, [*folders, None])
+
+
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
