@@ -2,11 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-import numpy
 import torch
 
 from sglang_xpu.adapters.layout import Layout, Place, Target
@@ -47,7 +46,7 @@ def pack(updates: Sequence[Update], layout: Layout, max_rank: int | None) -> Pac
         )
     # The kernels apply this scale in float32. Only a module with another one has its b multiplied, and never enlarged.
     scale = max((update.scale for update in served), key=abs) or 1.0
-    factors = _zeros(placed, widest.rank, layout.dtype) if placed else {}
+    factors = {target: _allocate(target, widest.rank, layout.dtype) for target in placed}
     with ThreadPoolExecutor(_THREADS) as threads:
         list(threads.map(lambda target: _fill(*factors[target], placed[target], scale), placed))
     return Packed(widest.rank, scale, factors)
@@ -73,13 +72,9 @@ def _place(update: Update, layout: Layout) -> Place | None:
     return place
 
 
-def _zeros(targets: Iterable[Target], rank: int, dtype: torch.dtype) -> dict[Target, tuple[torch.Tensor, torch.Tensor]]:
-    shapes = {target: _shapes(target, len(target.widths) * rank, sum(target.widths), rank) for target in targets}
-    sizes = [math.prod(shape) for pair in shapes.values() for shape in pair]
-    # Page faults are most of a load's time. numpy asks for huge pages, and one block lets it have them.
-    block = torch.from_numpy(numpy.zeros(sum(sizes) * dtype.itemsize, numpy.uint8)).view(dtype)
-    pieces = iter(block.split(sizes))
-    return {target: (next(pieces).view(a), next(pieces).view(b)) for target, (a, b) in shapes.items()}
+def _allocate(target: Target, rank: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    a, b = _shapes(target, len(target.widths) * rank, sum(target.widths), rank)
+    return torch.empty(a, dtype=dtype, device="cpu"), torch.empty(b, dtype=dtype, device="cpu")
 
 
 def _shapes(target: Target, rows: int, outputs: int, rank: int) -> tuple[list[int], list[int]]:
@@ -87,12 +82,15 @@ def _shapes(target: Target, rows: int, outputs: int, rank: int) -> tuple[list[in
     return [*experts, rows, target.inputs], [*experts, outputs, rank]
 
 
-@torch.inference_mode()  # a thread does not inherit the mode in which the block was made
+@torch.inference_mode()  # a thread does not inherit the mode in which a and b were made
 def _fill(a: torch.Tensor, b: torch.Tensor, parts: list[tuple[Update, Place]], scale: float) -> None:
     slices = [index for _, place in parts for index in range(place.first, place.last)]
     if len(slices) != len(set(slices)):
         raise Refusal(f"{' and '.join(update.name for update, _ in parts)} overlap. Save one adapter at a time.")
     rank = b.shape[-1]
+    if len(slices) * rank < a.shape[-2] or any(update.rank < rank for update, _ in parts):
+        a.zero_()
+        b.zero_()
     for update, place in parts:
         for index in range(place.first, place.last):
             a[..., index * rank : index * rank + update.rank, :] = update.a
