@@ -1,6 +1,7 @@
 """One check for each LoRA feature. Any of them can run on any engine from `launch`, after any other."""
 
 import contextlib
+import types
 
 from tests.harness import TOLERANCE, models, reference, serve
 
@@ -109,9 +110,32 @@ def chunked_prefill(engine):
 
 
 def overlap_loading(engine):
-    """Five models for three slots, so that some load while others decode."""
+    """Five models for three slots, so that some load while others decode. None should be loaded over and over."""
+    engine.in_workers(_slow_copies)
     right(engine, ["wide", "narrow", None, "sparse", "words"], new_tokens=3)
-    assert all(engine.in_workers(lambda scheduler: scheduler.enable_lora_overlap_loading))
+    assert 2 <= engine.in_workers(_restore_copies)[0] <= 10
+
+
+def _slow_copies(scheduler):
+    """No copy is done when the loader first asks, as on a busy GPU."""
+    loader = scheduler.lora_overlap_loader
+    real, events = loader.device_module, []
+
+    class Event(real.Event):
+        def query(self):
+            if self in events:
+                return super().query()
+            events.append(self)
+            assert len(events) < 50, "the adapters keep evicting each other"
+            return False
+
+    loader.device_module = types.SimpleNamespace(Event=Event, current_stream=real.current_stream, events=events)
+
+
+def _restore_copies(scheduler):
+    loader = scheduler.lora_overlap_loader
+    copies, loader.device_module = len(loader.device_module.events), scheduler.device_module
+    return copies
 
 
 def decode_graphs(engine):

@@ -12,6 +12,7 @@ from tests.adapters.samples import DAMAGED_FILES, REFUSED
 from tests.harness import ON_GPU, TOLERANCE, models, reference, serve
 
 SLOTS = 4
+PATIENCE_SECONDS = 60 if ON_GPU else 300  # after which a request counts as lost
 BAD = ["dora", "nan", "rank-too-high", "wider-model", "truncated-weights"]
 TARGETS = [models.LINEAR, ["v_proj", "down_proj"], [*models.LINEAR, "embed_tokens", "lm_head"], ["up_proj", "lm_head"]]
 GRAPHS = {"graphs": True, "cuda_graph_bs_decode": [2, 4, 8] if ON_GPU else [4]}
@@ -72,7 +73,7 @@ class Traffic:
 
         async def client():
             for number in numbers:
-                await self.step(number)
+                await asyncio.wait_for(self.step(number), PATIENCE_SECONDS)
 
         await asyncio.gather(*(client() for _ in range(clients)))
 
