@@ -38,7 +38,7 @@ def main():
     models = {model.name: model for model in MODELS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "selfcheck.json")
-    parser.add_argument("--models", nargs="+", choices=models, default=[MODELS[0].name])
+    parser.add_argument("--models", nargs="+", choices=models, default=["Llama-3.1-8B", "Qwen3.5-4B", "Qwen3-30B-A3B"])
     args = parser.parse_args()
     rig = {"device": device.current().name, "torch": torch.__version__, "triton": triton.__version__}
     report = json.dumps(rig | {"rows": [measure(models[name]) for name in args.models]}, indent=1)
