@@ -3,11 +3,15 @@
 import pytest
 import transformers
 
+from sglang_xpu import simulator
 from tests import moe_models
 from tests.harness import ON_GPU, EngineError, models, reference, serve
 
 TOLERANCE = 0.04 if ON_GPU else 2e-3  # SGLang's expert kernel rounds to float16 even in a float32 model
 ROUTING = {"choose_experts", "group_pairs", "sum_choices"}
+EAGER_AND_GRAPHS = pytest.mark.parametrize(
+    "graphs", [pytest.param(False, id="eager", marks=pytest.mark.full), pytest.param(True, id="graphs")]
+)
 
 
 @pytest.fixture(scope="module")
@@ -27,11 +31,12 @@ def adapters(model, tmp_path_factory):
 
 
 def assert_right(result, tolerance=TOLERANCE):
-    assert result.error < tolerance, result
-    assert not result.effects or result.effect > 2 * tolerance, result
+    print(result)
+    assert result.error < tolerance
+    assert not result.effects or result.effect > 2 * tolerance
 
 
-@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphs"])
+@EAGER_AND_GRAPHS
 def test_mixed_batches_through_a_small_pool(model, adapters, graphs):
     """Five adapters take turns in three slots. A graph is captured with no adapter, and replayed with and without."""
     with serve(model, adapters=adapters, graphs=graphs, max_device_loras=3) as engine:
@@ -45,6 +50,20 @@ def test_mixed_batches_through_a_small_pool(model, adapters, graphs):
         assert "expert_lora.add" not in ran.ops
 
 
+def test_an_adapter_loaded_later_and_each_kernel_counts(model, adapters):
+    pool = {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["all"], "max_device_loras": 2}
+    with serve(model, **pool) as engine:
+        assert engine.load_lora_adapter("a", adapters["all-linear"]).success
+
+        def compare(length):
+            return engine.compare(["a"], [reference.prompt(length)], 1, adapters={"a": adapters["all-linear"]})
+
+        for kernel, length in ("add_by_pair", 4), ("add_by_block", 24):
+            assert_right(compare(length))
+            with engine.breaking(kernel):
+                assert compare(length).error > TOLERANCE, kernel
+
+
 @pytest.mark.simulator
 def test_tensor_parallel(model, adapters):
     chosen = {name: adapters[name] for name in ("per-expert", "all-linear")}
@@ -53,7 +72,7 @@ def test_tensor_parallel(model, adapters):
     assert {"add_by_pair", "add_by_block"} <= set(ran.kernels)
 
 
-@pytest.mark.parametrize("graphs", [pytest.param(False, marks=pytest.mark.full), True], ids=["eager", "graphs"])
+@EAGER_AND_GRAPHS
 def test_sglangs_own_kernels_on_our_align_and_token_map(model, adapters, graphs):
     options = {"lora_backend": "csgmv", "max_device_loras": 2, "env": {"SGLANG_XPU_PROVIDER": "expert_lora.add=sglang"}}
     with serve(model, adapters={"a": adapters["per-expert"]}, graphs=graphs, **options) as engine:
@@ -77,6 +96,40 @@ def test_a_pool_of_shared_factors_is_refused_at_launch(model, adapters):
     refused = pytest.raises(EngineError, match="Leave out --experts-shared-outer-loras")
     with refused, serve(model, adapters={"a": adapters["fused"]}, experts_shared_outer_loras=True):
         pass
+
+
+def test_experts_with_another_activation_are_refused_at_launch(model):
+    def give_the_experts_gelu():
+        import functools
+
+        from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+
+        FusedMoE.__init__ = functools.partialmethod(FusedMoE.__init__, activation="gelu")
+
+    with pytest.raises(EngineError, match="experts use gelu"), serve(model, setup=give_the_experts_gelu):
+        pass
+
+
+@pytest.mark.full
+def test_prefill_graphs(model, adapters):
+    options = {"cuda_graph_backend_prefill": "breakable", "cuda_graph_bs_prefill": [32], "max_device_loras": 3}
+    with serve(model, adapters={"a": adapters["fused"], "b": adapters["all-linear"]}, **options) as engine:
+        for names in ["a", None, "b"], [None, "b"]:
+            engine.flush_cache()
+            with engine.recording() as ran:
+                assert_right(engine.compare(names, new_tokens=1))
+            assert ran.replays
+            assert "expert_lora.add" not in ran.ops
+
+
+@pytest.mark.full
+@pytest.mark.simulator
+def test_a_card_without_matrix_units_or_float64(model, adapters):
+    with serve(model, adapters={"a": adapters["fused"]}, setup=lambda: simulator.fit(simulator.A770)) as engine:
+        with engine.recording() as ran:
+            assert_right(engine.compare(["a"], [reference.prompt(24)], new_tokens=2))
+        assert "add_by_pair" in ran.kernels
+        assert "add_by_block" not in ran.kernels
 
 
 @pytest.mark.full

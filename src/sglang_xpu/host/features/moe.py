@@ -64,7 +64,23 @@ def _hooks(hidden_states: Tensor, lora_info: Any, topk_ids: Tensor) -> Any:
     return lora_moe_runners.LoRAHooks(after_gate_up, after_down)
 
 
+def _check_activation(method: Any, layer: Any, moe_runner_config: Any) -> None:
+    if stand_in.installed() and (activation := moe_runner_config.activation) != "silu":
+        raise ValueError(
+            f"This model's experts use {activation}, and on an XPU SGLang's Triton runner takes only silu: "
+            f"{stand_in.WAY_OUT}."
+        )
+
+
 SEAMS = (
+    Seam(
+        "sglang.srt.layers.quantization.unquant.UnquantizedFusedMoEMethod.create_moe_runner",
+        "self, layer, moe_runner_config",
+        "before",
+        reason="Refuses at launch the activations that would otherwise end the server at its first request.",
+        until="The Triton runner takes every activation on an XPU.",
+        hook=_check_activation,
+    ),
     Seam(
         "sglang.srt.lora.backend.base_backend._compute_token_lora_mapping",
         "num_tokens, seg_indptr, lora_ranks, weight_indices, token_lora_mapping, max_len, bucket_len, adapter_enabled",
