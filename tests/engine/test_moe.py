@@ -83,11 +83,20 @@ def test_sglangs_own_kernels_on_our_align_and_token_map(model, adapters, graphs)
         assert bool(ran.replays) == graphs
 
 
-def test_bfloat16_takes_the_fused_norm_and_rope():
+def _warps_of_a_long_batch(scheduler):
+    from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe_triton_config import try_get_optimal_moe_config
+
+    return try_get_optimal_moe_config((2, 96, 64), (2, 64, 48), 2, None, 16).get("num_warps")
+
+
+@pytest.mark.parametrize("card", [None, pytest.param("A770", marks=[pytest.mark.full, pytest.mark.simulator])])
+def test_bfloat16_takes_the_fused_norm_and_rope(card):
     """Every token goes to every expert, so that rounding cannot change a route."""
     model = moe_models.qwen3_moe(num_experts=2, initializer_range=0.05)
-    with serve(model, dtype="bfloat16") as engine, engine.recording() as ran:
+    setup = card and (lambda: simulator.fit(simulator.A770))
+    with serve(model, dtype="bfloat16", setup=setup) as engine, engine.recording() as ran:
         assert_right(engine.compare([None], [reference.prompt(16)], new_tokens=2), tolerance=0.04)
+        assert engine.in_workers(_warps_of_a_long_batch) == [None if ON_GPU else 32 if card else 8]
     assert {*ROUTING, "norm_rotate_qk"} <= set(ran.kernels)
     assert "rope" not in ran.ops
 

@@ -1,0 +1,56 @@
+"""SGLang's expert kernel, which computes an MoE layer's two products."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton.language as tl
+
+from sglang_xpu import device
+from sglang_xpu.host import stand_in
+from sglang_xpu.ops.models import Model
+from tools.intel import launches
+from tools.intel.launches import Use
+
+
+def _launch(model: Model, tokens: int, down: bool, ours: bool) -> None:
+    stand_in.install()
+    from sglang.kernels.ops.moe import fused_moe_triton_kernels as kernels
+    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config as configs
+
+    from sglang_xpu.host.features.moe_tiles import retile
+
+    def empty(*shape: int, dtype: torch.dtype = model.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    inner, pairs = model.expert_intermediate, tokens * model.top_k
+    inputs, outputs = (inner, model.hidden) if down else (model.hidden, 2 * inner)
+    problem = tokens, model.experts, inner, model.hidden, model.top_k, None, False
+    defaults = SimpleNamespace(deterministic=SimpleNamespace(enable_deterministic_inference=False))
+    with mock.patch.object(configs, "get_exec", lambda: defaults):  # no server's arguments exist here
+        config = configs.get_default_config(*problem)
+    products = empty(pairs, inputs), empty(model.experts, outputs, inputs), None, empty(pairs, outputs)
+    routing = [empty(tokens, model.top_k, dtype=dtype) for dtype in (torch.float32, torch.int32)]
+    aligned = [empty(size, dtype=torch.int32) for size in (16 * pairs, pairs, 1)]
+    kernels.invoke_fused_moe_kernel(
+        *products, None, None, None, *routing, *aligned, down, 1 if down else model.top_k,
+        retile(config, *problem) if ours else config,
+        tl.bfloat16 if model.dtype == torch.bfloat16 else tl.float16,
+        *[False] * 5,  # nothing is quantised
+    )  # fmt: skip
+
+
+def uses(families: Sequence[str], models: Sequence[Model], ours: bool = True) -> list[Use]:
+    """Decode and prefill, at the plugin's tiles or at SGLang's."""
+    found: list[Use] = []
+    name = "sglang_experts, " + ("our tiles" if ours else "SGLang's tiles")
+    for family in families:
+        variants: dict = {}
+        with device.assume(device.FAMILIES[family]):
+            for model in (model for model in models if model.experts):
+                with launches.diverted(lambda variant, *_, into=variants, of=model: into.setdefault(variant, of.name)):
+                    for tokens, down in (8, False), (8, True), (4096, False), (4096, True):
+                        _launch(model, tokens, down, ours)
+        found += [Use(name, family, variant, call) for variant, call in variants.items()]
+    return found
