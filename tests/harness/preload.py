@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import logging
 
 from tests.harness import cold_cuda, rig
 
@@ -20,6 +21,7 @@ MODULES = [
 ]
 
 gc.disable()
+logging.disable(logging.WARNING)  # this process writes to the terminal, past pytest
 if rig.ON_GPU:
     cold_cuda.answer_from_memory()
 for name in MODULES:
@@ -31,3 +33,4 @@ ledger.read.cache_clear()
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")  # builds a table
 gc.freeze()  # or each fork's collections would walk, and so copy, every page
 gc.enable()
+logging.disable(logging.NOTSET)
