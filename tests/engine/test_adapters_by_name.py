@@ -10,6 +10,8 @@ import transformers
 from tests.engine.openai_routes import post
 from tests.harness import TOLERANCE, models, reference, serve
 
+pytestmark = pytest.mark.simulator  # the NVIDIA rig lacks the HTTP server's packages
+
 PROMPT = [5, 9, 14, 7]
 TEXT = " ".join(f"w{token}" for token in PROMPT)
 GREEDY = {"max_tokens": 1, "temperature": 0}

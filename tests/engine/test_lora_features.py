@@ -67,8 +67,14 @@ def test_embedding_model(backend):
     names, prompts = ["wide", None, "narrow"], [reference.prompt(6, seed) for seed in range(3)]
     with launch(backend, is_embedding=True, served_model_name="base", **OVERLAP) as engine:
         served = [output["embedding"] for output in engine.encode(input_ids=prompts, lora_path=names)]
-        served.append(post(engine, "/v1/embeddings", model="sparse", input=prompts[0])[1]["data"][0]["embedding"])
-        for name, prompt, vector in zip([*names, "sparse"], [*prompts, prompts[0]], served, strict=True):
+        if not ON_GPU:  # the NVIDIA rig lacks the HTTP server's packages
+            reply = post(engine, "/v1/embeddings", model="sparse", input=prompts[0])[1]
+            names, prompts, served = (
+                [*names, "sparse"],
+                [*prompts, prompts[0]],
+                [*served, reply["data"][0]["embedding"]],
+            )
+        for name, prompt, vector in zip(names, prompts, served, strict=True):
             expected, base = (embed(engine.model, folder, prompt) for folder in (engine.adapters.get(name), None))
             assert (torch.tensor(vector) - expected).norm() < TOLERANCE
             assert name is None or (base - expected).norm() > TOLERANCE
