@@ -68,7 +68,7 @@ def blocks_needed(pairs: int, experts: int, block: int) -> int:
 def align(routes: Tensor, token_slots: Tensor, experts: int, slots: int, block: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each slot's pairs in blocks of one expert; each block's expert or -1; each slot's padded length."""
     blocks = blocks_needed(routes.numel(), experts, block)
-    rows = routes.new_empty((slots, blocks * block), dtype=torch.int32)
-    owners, totals = rows.new_empty((slots, blocks)), rows.new_empty(slots)
+    totals = routes.new_empty(slots, dtype=torch.int32)
+    rows, owners = totals.new_empty(slots, blocks * block), totals.new_empty(slots, blocks)
     group(routes, token_slots, experts, block, rows, owners, totals)
     return rows, owners, totals

@@ -1,6 +1,5 @@
 """Launches the counting sort of `sort_kernels`: in one launch for a decode batch, and in two for more."""
 
-import torch
 from torch import Tensor
 
 from sglang_xpu.device import planned
@@ -27,30 +26,37 @@ ENOUGH_PROGRAMS = 2048
 
 
 @planned
-def _plan(top_k: int, adapted: bool) -> tuple[Binding, Binding, Binding]:
-    few, many = ({"TOP_K": top_k, "ADAPTED": adapted} | table.pick() for table in (FEW_TILES, MANY_TILES))
-    spans = many.pop("SPANS")
-    return group_pairs.bind(**few), count_pairs.bind(**many), place_pairs.bind(SPANS=spans, **many)
+def _few(top_k: int, experts: int, adapted: bool) -> tuple[Binding, int]:
+    tiles = FEW_TILES.pick()
+    return group_pairs.bind(TOP_K=top_k, ADAPTED=adapted, **tiles), cdiv(experts + (not adapted), tiles["BUCKETS"])
+
+
+@planned
+def _many(top_k: int, experts: int, adapted: bool) -> tuple[Binding, Binding, int]:
+    fixed = {"TOP_K": top_k, "ADAPTED": adapted} | MANY_TILES.pick()
+    spans, tiles = fixed.pop("SPANS"), cdiv(experts + (not adapted), fixed["BUCKETS"])
+    return count_pairs.bind(**fixed), place_pairs.bind(SPANS=spans, **fixed), tiles
 
 
 def group(
     routes: Tensor, token_slots: Tensor | None, experts: int, block: int, rows: Tensor, owners: Tensor, totals: Tensor
 ) -> None:
     """Fills `rows` with pairs, `owners` with each block's expert or -1, and `totals` with each slot's padded length."""
-    whole, count, place = _plan(routes.shape[1], token_slots is not None)
-    routes, pairs, slots = routes.contiguous(), routes.numel(), totals.shape[0]
-    tensors = routes, routes if token_slots is None else token_slots.contiguous(), rows, owners
-    sizes, width = (pairs, block, rows.shape[-1], experts), experts + (token_slots is None)
-    if max(pairs, experts) <= ONE_LAUNCH:
-        whole((cdiv(width, whole.constants["BUCKETS"]), 1, slots), *tensors, totals, *sizes)
+    (tokens, top_k), slots, routes = routes.shape, totals.numel(), routes.contiguous()
+    pairs, adapted = tokens * top_k, token_slots is not None
+    token_slots = routes if token_slots is None else token_slots.contiguous()
+    sizes = pairs, block, rows.numel() // slots, experts
+    if pairs <= ONE_LAUNCH and experts <= ONE_LAUNCH:
+        whole, tiles = _few(top_k, experts, adapted)
+        whole((tiles, 1, slots), routes, token_slots, rows, owners, totals, *sizes)
         return
-    buckets, step = place.constants["BUCKETS"], place.constants["PAIRS"]
-    tiles = cdiv(width, buckets)
+    count, place, tiles = _many(top_k, experts, adapted)
+    step = place.constants["PAIRS"]
     spans = max(min(cdiv(pairs, step), place.constants["SPANS"], ENOUGH_PROGRAMS // (tiles * slots)), 1)
     span_length = cdiv(pairs, spans * step) * step
-    counts = torch.empty((slots, spans, tiles * buckets), dtype=torch.int32, device=routes.device)
-    count((tiles, spans, slots), *tensors, counts, *sizes, span_length)
-    place((tiles, spans, slots), *tensors, counts, totals, *sizes, span_length)
+    counts = totals.new_empty(slots, spans, tiles * place.constants["BUCKETS"])
+    count((tiles, spans, slots), routes, token_slots, rows, owners, counts, *sizes, span_length)
+    place((tiles, spans, slots), routes, token_slots, rows, owners, counts, totals, *sizes, span_length)
 
 
 def align(routes: Tensor, experts: int, block: int, rows: Tensor, owners: Tensor, total: Tensor) -> None:
