@@ -89,6 +89,7 @@ def main():
         found |= measure(args.rows)
     print(found)
     args.output.write_text(json.dumps(found, indent=1) + "\n")
+    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

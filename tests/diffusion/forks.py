@@ -1,4 +1,7 @@
-"""Runs in a process that imports the diffusion runtime once, and forks a worker for each test."""
+"""Runs in a process that imports the diffusion runtime once, and forks a worker for each test.
+
+On the NVIDIA rig those imports start CUDA, which does not survive a fork, so there each worker is a new interpreter.
+"""
 
 import gc
 import importlib
@@ -10,13 +13,13 @@ import traceback
 
 import dill
 
-from tests.harness import ON_GPU, cold_cuda
+from tests.harness import ON_GPU
 
 
 def preload():
-    gc.disable()
     if ON_GPU:
-        cold_cuda.answer_from_memory()
+        return
+    gc.disable()
     importlib.import_module("tests.diffusion.tiny")
     hooks = importlib.import_module("sglang_xpu.host.diffusion.hooks")
     hooks.ledger.survey(hooks.features.__name__)  # imports every seam's target
@@ -25,13 +28,14 @@ def preload():
 
 
 def run(function, args, ranks=None, env=None):
-    context, pipes, workers = multiprocessing.get_context("fork"), [], []
+    context, pipes, workers = multiprocessing.get_context("spawn" if ON_GPU else "fork"), [], []
+    call = dill.dumps((function, args))
     with tempfile.TemporaryDirectory() as folder:
         try:
             for rank in range(ranks or 1):
                 ours, theirs = context.Pipe()
                 place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks or 1, "TEST_FOLDER": folder}
-                workers.append(context.Process(target=_work, args=(theirs, place | (env or {}), function, args)))
+                workers.append(context.Process(target=_work, args=(theirs, place | (env or {}), call)))
                 workers[-1].start()
                 theirs.close()
                 pipes.append(ours)
@@ -48,10 +52,10 @@ def run(function, args, ranks=None, env=None):
     return [results[pipe] for pipe in pipes] if ranks else results[pipes[0]]
 
 
-def _work(pipe, env, function, args):
+def _work(pipe, env, call):
     os.environ.update({name: str(value) for name, value in env.items()})
-    cold_cuda.warm_up()
     try:
+        function, args = dill.loads(call)
         pipe.send_bytes(dill.dumps((function(*args), None)))
     except BaseException:
         pipe.send_bytes(dill.dumps((None, traceback.format_exc())))

@@ -131,6 +131,7 @@ def back_end():
     return get_attn_backend(128, torch.bfloat16).__module__, hasattr(minimax_h3._silu_mul, "__wrapped__")
 
 
+@pytest.mark.simulator
 def test_the_switch_turns_all_of_it_off(runtime):
     module, hooked = runtime(back_end, env={"SGLANG_XPU_DISABLE": "1"})
     assert module.startswith("sglang.") and not hooked
