@@ -81,8 +81,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 right += [] if outcome.failure else [outcome]
             failed |= len(right) < len(op.edges)
             kernels = ", ".join(sorted({f"`{name}`" for outcome in right for name in outcome.kernels}))
-            worst = max((outcome.error for outcome in right), default=0)
-            rows.append((op.name, kernels, f"{len(right)} of {len(op.edges)}", f"{worst:.0%}"))
+            worst = f"{max(outcome.error for outcome in right):.0%}" if right else "-"
+            rows.append((op.name, kernels, f"{len(right)} of {len(op.edges)}", worst))
     table = report.table(("Op", "Kernels that ran", "Cases right", "Worst error, of the tolerance"), rows)
     print(f"\n{table}")
     if args.docs:
