@@ -54,7 +54,7 @@ def worst_error(family, real_shapes):
 @pytest.mark.parametrize(
     ("family", "launches"),
     [
-        ("bmg", {("_fwd_kernel", 16, 16), (GROUPED, 64, 4), (GROUPED, 32, 8), (UNGROUPED, 32, 8)}),
+        ("bmg", {("_fwd_kernel", 16, 16), (GROUPED, 64, 4), (GROUPED, 32, 16), (UNGROUPED, 32, 8)}),
         ("dg2", {("_fwd_kernel", 16, 32), (UNGROUPED, 32, 8), (UNGROUPED, 16, 8)}),
     ],
 )
@@ -101,7 +101,7 @@ def test_an_8_bit_cache_keeps_tiles_that_its_dot_can_take():
 @pytest.mark.parametrize(
     ("family", "launches"),
     [
-        pytest.param("bmg", {("_fwd_kernel", 16, 16), (GROUPED, 32, 8)}, marks=pytest.mark.full),
+        pytest.param("bmg", {("_fwd_kernel", 16, 16), (GROUPED, 32, 16)}, marks=pytest.mark.full),
         ("dg2", {("_fwd_kernel", 16, 32), (UNGROUPED, 32, 8)}),
     ],
 )

@@ -28,7 +28,7 @@ PREFILL: Table = {
 # Where this kernel has no row it spills at any tile, and the one below serves grouped heads too.
 GROUPED_DECODE: Table = {
     (True, 64): {"BLOCK_N": 64, "num_warps": 4},
-    (True, 128): {"BLOCK_N": 32, "num_warps": 8},
+    (True, 128): {"BLOCK_N": 32, "num_warps": 16},
 }
 DECODE: Table = {
     (True, 64): {"BLOCK_N": 32, "num_warps": 8},
