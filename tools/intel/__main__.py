@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from sglang_xpu.ops.models import MODELS
-from tools.intel import compiler, launches, report, selection, sglang_kernels, toolchain
+from tools.intel import compiler, launches, report, selection, sglang_experts, sglang_kernels, toolchain
 from tools.intel.launches import Use
 from tools.intel.verdict import judge
 
@@ -22,13 +22,17 @@ def _uses(args: argparse.Namespace, families: Sequence[str]) -> Iterator[Use]:
         yield from sglang_kernels.attention_unaided(families)
     if "sglang_attention" in args.ops or not args.ops:
         yield from sglang_kernels.attention(families, models)
+    if args.docs:
+        yield from sglang_experts.uses(families, models, ours=False)
+    if "sglang_experts" in args.ops or not args.ops:
+        yield from sglang_experts.uses(families, models)
     if "sglang_request" in args.ops or not (args.ops or args.model or args.kernel):  # This starts an engine.
         yield from sglang_kernels.bookkeeping(families)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.intel", description=__doc__)
-    selection.add_arguments(parser, others=("sglang_attention", "sglang_request"))
+    selection.add_arguments(parser, others=("sglang_attention", "sglang_experts", "sglang_request"))
     parser.add_argument("-f", "--family", action="append", choices=compiler.FAMILIES, help="may be repeated")
     parser.add_argument("-m", "--model", action="append", choices=[model.name for model in MODELS], help="likewise")
     parser.add_argument("-k", "--kernel", default="", help="only kernels whose name holds this")

@@ -12,11 +12,13 @@ from multiprocessing.connection import Connection
 import torch
 
 from sglang_xpu import device, ops
+from sglang_xpu.ops import tiles
 from sglang_xpu.ops.compare import compare
-from sglang_xpu.ops.spec import Case, Op
-from tools.intel import compiler, launches, opencl, report, selection, toolchain
+from sglang_xpu.ops.spec import Case, Maker, Op
+from tools.intel import launches, opencl, report, selection, toolchain
 
-TIME_LIMIT = 180  # Seconds for a case. Nearly all of it goes on the runtime's own compile.
+TIME_LIMIT = 120  # Seconds for a case. Nearly all of it goes on the runtime's own compile.
+TOO_SLOW = ("attention",)  # The runtime does not finish compiling these. They run only when named.
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,35 @@ class Outcome:
     failure: str | None = None
 
 
+def families_for(op: Op, case: Case) -> list[str]:
+    """dg2's kernels need nothing that a CPU lacks. bmg's run too where they have a `tl.dot`, which dg2's never do."""
+    sources: list[str] = []
+    with (
+        device.assume(device.FAMILIES["bmg"]),
+        launches.diverted(lambda used, *_: sources.extend(used.modules.values())),
+    ):
+        op.triton(**case.build(Maker("cpu", case.dtype)))
+    return ["dg2"] * (not op.declines(device.FAMILIES["dg2"])) + ["bmg"] * any("tl.dot(" in text for text in sources)
+
+
+def _small_tiles() -> dict[str, dict[str, int]]:
+    """Without matrix units a `tl.dot` is unrolled, and at its real tiles the runtime takes minutes to compile it."""
+    return {
+        name: {
+            key: 16 * 16 if key == "ELEMENTS" else 16
+            for key, size in table.default.items()
+            if key.isupper() and size > 16
+        }
+        for name, table in tiles.TABLES.items()
+    }
+
+
 def run(op: Op, case: Case, family: str) -> Outcome:
     """One case at a family's tiles, in this process."""
     runtime = opencl.Runtime()
     try:
-        with device.assume(device.FAMILIES[family]), launches.diverted(runtime):
+        sizes = _small_tiles() if family == "bmg" else {}
+        with device.assume(device.FAMILIES[family]), tiles.trying(sizes), launches.diverted(runtime):
             error = compare(op, case, op.triton, "cpu")
     except Exception as failure:
         return Outcome(failure=f"{type(failure).__name__}: {failure}")
@@ -60,34 +86,33 @@ def _answer(pipe: Connection, name: str, index: int, family: str) -> None:
     pipe.send(run(op, op.edges[index], family))
 
 
+def _row(name: str, outcomes: list[Outcome]) -> tuple[str, ...]:
+    right = [outcome for outcome in outcomes if not outcome.failure]
+    kernels = ", ".join(sorted({f"`{kernel}`" for outcome in right for kernel in outcome.kernels}))
+    worst = f"{max(outcome.error for outcome in right):.0%}" if right else "-"
+    return name, kernels, f"{len(right)} of {len(outcomes)}", worst
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.intel.execute", description=__doc__)
     selection.add_arguments(parser)
-    parser.add_argument("-f", "--family", default="bmg", choices=compiler.FAMILIES, help="whose tiles to take")
     args = selection.parse(parser, argv)
-    chosen = [op for op in selection.chosen(args.ops) if not op.declines(device.FAMILIES[args.family])]
+    chosen = [op for op in selection.chosen(args.ops) if args.ops or op.family not in TOO_SLOW]
+    runs = [(op, i, family) for op in chosen for i, case in enumerate(op.edges) for family in families_for(op, case)]
     toolchain.triton_site(), toolchain.opencl_prefix()  # Unpacking must not count against a case's time.
 
-    rows, failed = [], False
+    outcomes: dict[str, list[Outcome]] = {op.name: [] for op in chosen}
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        pending = [[pool.submit(run_apart, op, index, args.family) for index in range(len(op.edges))] for op in chosen]
-        for op, futures in zip(chosen, pending, strict=True):
-            right = []
-            for case, future in zip(op.edges, futures, strict=True):
-                outcome = future.result()
-                print(
-                    f"{op.name} [{case.name}]: {f'FAILED: {outcome.failure}' if outcome.failure else 'ok'}", flush=True
-                )
-                right += [] if outcome.failure else [outcome]
-            failed |= len(right) < len(op.edges)
-            kernels = ", ".join(sorted({f"`{name}`" for outcome in right for name in outcome.kernels}))
-            worst = f"{max(outcome.error for outcome in right):.0%}" if right else "-"
-            rows.append((op.name, kernels, f"{len(right)} of {len(op.edges)}", worst))
-    table = report.table(("Op", "Kernels that ran", "Cases right", "Worst error, of the tolerance"), rows)
+        for (op, index, family), outcome in zip(runs, pool.map(lambda item: run_apart(*item), runs), strict=True):
+            outcomes[op.name].append(outcome)
+            result = f"FAILED: {outcome.failure}" if outcome.failure else "ok"
+            print(f"{op.name} [{op.edges[index].name}] as on {family}: {result}", flush=True)
+    rows = (_row(*item) for item in outcomes.items())
+    table = report.table(("Op", "Kernels that ran", "Runs right", "Worst error, of the tolerance"), rows)
     print(f"\n{table}")
     if args.docs:
         report.record("executed", table)
-    return int(failed)
+    return int(any(outcome.failure for group in outcomes.values() for outcome in group))
 
 
 if __name__ == "__main__":
