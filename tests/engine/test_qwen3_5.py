@@ -119,8 +119,9 @@ def test_speculative_decoding(drafts):
 def test_without_the_fused_step(buffered):
     """As other gated delta models decode: through SGLang's packed decode."""
     env = {"SGLANG_XPU_PROVIDER": "gdn.step=sglang"}
-    with serve(hybrid.text_model(), env=env, enable_linear_replayssm=buffered, **POOL) as engine:
-        assert engine.compare([None] * 2).error < TOLERANCE
+    options = {"enable_linear_replayssm": buffered, "linear_replayssm_cache_len": 3}
+    with serve(hybrid.text_model(), env=env, **options, **POOL) as engine:
+        assert engine.compare([None] * 2, new_tokens=6).error < TOLERANCE
         ran = engine.since_launch()
     assert ran.kernels["gdn_buffered" if buffered else "gdn_decode"] and ran.kernels["conv_decode"]
 

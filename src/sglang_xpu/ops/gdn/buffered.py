@@ -20,10 +20,10 @@ from sglang_xpu.ops.tiles import Tiles, next_power_of_2
 
 TILES = Tiles(
     "gdn.buffered",
-    {"ROWS": 16, "STRIPS": 1, "STAGES": 1, "num_warps": 16},
-    {"ROWS": (16, 32, 64, 128), "STRIPS": (1, 2, 4), "STAGES": (1, 3), "num_warps": (2, 4, 8, 16)},
+    {"ROWS": 16, "STRIPS": 1, "num_warps": 16},
+    {"ROWS": (16, 32, 64, 128), "STRIPS": (1, 2, 4), "num_warps": (2, 4, 8, 16)},
     dg2={"warp_size": 16},
-    cuda={"ROWS": 64, "STRIPS": 4, "num_warps": 4},
+    cuda={"ROWS": 32, "STRIPS": 4, "num_warps": 2},
 )
 
 
@@ -61,7 +61,6 @@ def advance_buffered(
     KEY_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     STRIPS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """Gives one value head's output, and appends its update and decay. The cursor of padding is -1."""
     VALUES: tl.constexpr = v.shape[0]
@@ -77,7 +76,7 @@ def advance_buffered(
 
     pool_q, pool_k = tl.zeros((BLOCKS, ROWS), tl.float32), tl.zeros((BLOCKS, ROWS), tl.float32)
     q_strips, k_strips = tl.reshape(q, column.shape), tl.reshape(k, column.shape)
-    for block in tl.range(BLOCKS, num_stages=STAGES):
+    for block in range(BLOCKS):
         rows = block * ROWS + row
         tile = load(state + rows * KEY_SIZE + column, (rows < VALUE_SIZE) & (column < KEY_SIZE) & (cursor >= 0))
         pool_q = tl.where(blocks == block, times(tile, q_strips)[None, :], pool_q)
@@ -124,7 +123,6 @@ def gdn_buffered(
     ENTRIES: tl.constexpr,
     ROWS: tl.constexpr,
     STRIPS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """One token for each sequence. A program owns one value head, and none reads the key that is appended."""
     head, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
@@ -140,7 +138,7 @@ def gdn_buffered(
     along_q, along_k = meet_keys(keys, cursor, query, key, (slot >= 0) & (head % GROUP == 0), KEY_SIZE, ENTRIES)
     result = advance_buffered(
         pool, deltas, decays, query, key, values, g, strength, along_q, along_k, cursor,
-        VALUE_SIZE, KEY_SIZE, ROWS, STRIPS, STAGES,
+        VALUE_SIZE, KEY_SIZE, ROWS, STRIPS,
     )  # fmt: skip
     store(out + (token * (KEY_HEADS * GROUP) + head) * VALUE_SIZE + row, result, row < VALUE_SIZE)
 

@@ -7,14 +7,14 @@ from sglang_xpu.device import planned
 from sglang_xpu.ops.gdn.layout import Ring, pitch, sizes
 from sglang_xpu.ops.gdn.rule import load, store
 from sglang_xpu.ops.launch import Binding, kernel
-from sglang_xpu.ops.tiles import Tiles, cdiv
+from sglang_xpu.ops.tiles import Tiles, cdiv, next_power_of_2
 
 TILES = Tiles(
     "gdn.buffered:flush",
     {"ROWS": 16, "UNROLL": 2, "num_warps": 8},
     {"ROWS": (8, 16, 32), "UNROLL": (1, 2, 4, 8), "num_warps": (1, 2, 4, 8)},
     dg2={"warp_size": 16},
-    cuda={"ROWS": 8, "UNROLL": 4, "num_warps": 1},
+    cuda={"ROWS": 8, "UNROLL": 8, "num_warps": 1},
 )
 # Of each BATCH tokens, those that are due are dealt to HANDS programs. One for each token would mostly find no work.
 BATCH, HANDS = 128, 8
@@ -41,6 +41,7 @@ def gdn_flush(
     KEY_SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
     LENGTH: tl.constexpr,
+    ENTRIES: tl.constexpr,
     ROWS: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
@@ -53,7 +54,7 @@ def gdn_flush(
     if forced is not None:
         due |= tl.load(forced + token, token < tokens, 0) != 0
     due &= all_slots >= 0
-    rank = tl.where(due, tl.cumsum(due.to(tl.int32), 0), 0)
+    rank, entries = tl.where(due, tl.cumsum(due.to(tl.int32), 0), 0), tl.arange(0, ENTRIES)
     for turn in range(tl.program_id(2) % HANDS + 1, tl.max(rank) + 1, HANDS):
         slot = tl.sum(tl.where(rank == turn, all_slots, 0)).to(tl.int64)
         cursor = tl.sum(tl.where(rank == turn, all_cursors, 0)).to(tl.int32)
@@ -61,13 +62,15 @@ def gdn_flush(
         own_deltas = deltas + slot * deltas_pitch + head * (LENGTH * VALUE_SIZE)
         own_keys = keys + slot * keys_pitch + head // GROUP * (LENGTH * KEY_SIZE)
         own_decays = decays + slot * decays_pitch + head * LENGTH
-        state = load(tile, inside)
+        # Newest first, so that each entry's own decay is a running sum and the state is scaled only once.
+        state, since = load(tile, inside) * tl.exp(tl.sum(load(own_decays + entries, entries <= cursor))), 0.0
         for first in range(0, cursor + 1, UNROLL):
             for offset in tl.static_range(UNROLL):  # so that several entries' loads travel together
-                entry = first + offset
-                delta = load(own_deltas + entry * VALUE_SIZE + row, (row < VALUE_SIZE) & (entry <= cursor))
-                key = load(own_keys + entry * KEY_SIZE + column, (column < KEY_SIZE) & (entry <= cursor))
-                state = state * tl.exp(load(own_decays + entry, entry <= cursor)) + delta[:, None] * key[None, :]
+                entry = cursor - first - offset
+                delta = load(own_deltas + entry * VALUE_SIZE + row, (row < VALUE_SIZE) & (entry >= 0))
+                key = load(own_keys + entry * KEY_SIZE + column, (column < KEY_SIZE) & (entry >= 0))
+                state += delta[:, None] * (key * tl.exp(since))[None, :]
+                since += load(own_decays + entry, entry >= 0)
         store(tile, state, inside)
 
 
@@ -75,7 +78,8 @@ def gdn_flush(
 def _plan(key_heads: int, state: tuple[int, ...], length: int) -> tuple[Binding, int]:
     tiles, shape = TILES.pick(), sizes(key_heads, *state)
     del shape["KEY_HEADS"]
-    return gdn_flush.bind(**shape, BATCH=BATCH, HANDS=HANDS, LENGTH=length, **tiles), cdiv(state[1], tiles["ROWS"])
+    ring = {"LENGTH": length, "ENTRIES": next_power_of_2(length)}
+    return gdn_flush.bind(**shape, BATCH=BATCH, HANDS=HANDS, **ring, **tiles), cdiv(state[1], tiles["ROWS"])
 
 
 def flush(pool: Tensor, slots: Tensor, ring: Ring) -> None:

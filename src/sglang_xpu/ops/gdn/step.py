@@ -19,11 +19,11 @@ from sglang_xpu.ops.launch import Binding, kernel
 from sglang_xpu.ops.sequences import one_each
 from sglang_xpu.ops.tiles import Tiles, next_power_of_2
 
-_DEFAULT = {"ROWS": 32, "STRIPS": 1, "STAGES": 1, "num_warps": 16}
-_SPACE = {"ROWS": (16, 32, 64, 128), "STRIPS": (1, 2, 4), "num_warps": (4, 8, 16, 32)}
+_DEFAULT = {"ROWS": 32, "STRIPS": 1, "num_warps": 16}
+_SPACE = {"ROWS": (16, 32, 64, 128), "STRIPS": (1, 2, 4), "num_warps": (2, 4, 8, 16, 32)}
 _NARROW = {"ROWS": 16, "warp_size": 16}  # its registers are half as wide
-TILES = Tiles("gdn.step", _DEFAULT, _SPACE, dg2=_NARROW, cuda={"ROWS": 64, "STRIPS": 4, "num_warps": 4})
-BUFFERED = Tiles("gdn.step:buffered", _DEFAULT, _SPACE, dg2=_NARROW, cuda={"ROWS": 64, "STRIPS": 4, "num_warps": 4})
+TILES = Tiles("gdn.step", _DEFAULT, _SPACE, dg2=_NARROW, cuda={"ROWS": 64, "STRIPS": 2, "num_warps": 4})
+BUFFERED = Tiles("gdn.step:buffered", _DEFAULT, _SPACE, dg2=_NARROW, cuda={"ROWS": 64, "STRIPS": 2, "num_warps": 2})
 
 
 @triton.jit
@@ -97,7 +97,6 @@ def gdn_step(
     ENTRIES: tl.constexpr,
     ROWS: tl.constexpr,
     STRIPS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """out = rms_norm(delta_rule(silu(conv(q | k | v)))) * silu(z), for one token of each sequence.
 
@@ -143,7 +142,7 @@ def gdn_step(
                 pool + index * (VALUE_SIZE * KEY_SIZE), deltas + slot * deltas_pitch + head * (LENGTH * VALUE_SIZE),
                 decays + slot * decays_pitch + head * LENGTH, q, k, pick(v, member[:, None], index),
                 pick(gs, member, index), pick(strengths, member, index), along_q, along_k,
-                cursor, VALUE_SIZE, KEY_SIZE, ROWS, STRIPS, STAGES,
+                cursor, VALUE_SIZE, KEY_SIZE, ROWS, STRIPS,
             )  # fmt: skip
             results = tl.where(member[:, None] == index, result[None, :], results)
     else:
