@@ -23,7 +23,7 @@ TILES = Tiles(
     {"ROWS": 16, "STRIPS": 1, "num_warps": 16},
     {"ROWS": (16, 32, 64, 128), "STRIPS": (1, 2, 4), "num_warps": (2, 4, 8, 16)},
     dg2={"warp_size": 16},
-    cuda={"ROWS": 32, "STRIPS": 4, "num_warps": 2},
+    cuda={"ROWS": 32, "STRIPS": 2, "num_warps": 2},
 )
 
 
