@@ -84,7 +84,7 @@ def main():
     apply_plugin_hooks()
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(selfcheck, "ensure"):  # `error` is the check here
         set_global_server_args(ServerArgs(model_path=folder))
-        maybe_init_distributed_environment_and_model_parallel(1, 1, distributed_init_method=f"file://{folder}/store")
+        maybe_init_distributed_environment_and_model_parallel(1, 1, distributed_init_method=None)
         found = {"device": device.current().name, "torch": torch.__version__, "triton": triton.__version__}
         found |= measure(args.rows)
     print(found)

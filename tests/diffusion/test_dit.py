@@ -29,7 +29,7 @@ def denoise(options=(), offload=False, change=None):
     return max(errors), ran
 
 
-@pytest.mark.parametrize("offload", [False, True], ids=["resident", "offloaded"])
+@pytest.mark.parametrize("offload", [pytest.param(False, marks=pytest.mark.full), True], ids=["resident", "offloaded"])
 @pytest.mark.parametrize(
     "split", [None, *(pytest.param(kind, marks=pytest.mark.simulator) for kind in ("tp", "ulysses", "ring"))]
 )
