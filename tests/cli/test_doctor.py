@@ -8,7 +8,7 @@ import pytest
 from sglang_xpu import ops
 from sglang_xpu.cli import _gpus
 from sglang_xpu.cli.doctor import traps
-from tests.harness import DEVICE, plain_environment
+from tests.harness import DEVICE, in_child, plain_environment
 
 
 @pytest.fixture
@@ -137,6 +137,22 @@ def test_a_working_install(command, tmp_path):
     chosen = {row["op"]: (row["provider"], row["why"]) for row in report["ops"]}
     assert chosen.keys() == ops.declared().keys()
     assert chosen["rope"] == ("torch", "chosen by SGLANG_XPU_PROVIDER") and chosen["lora.linear"][0] == "triton"
+
+
+def _seams_of_another_sglang():
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from sglang_xpu.host import diagnosis
+
+    ModelRunner._prepare_loaded_model = lambda self, new: None
+    return diagnosis.seams()
+
+
+def test_a_seam_that_does_not_match_is_named_and_none_is_applied():
+    seams = in_child(_seams_of_another_sglang)
+    (broken,) = (seam for seam in seams if seam["state"] != "unused")
+    assert broken["target"].endswith("._prepare_loaded_model") and broken["state"] == "broken"
+    assert broken["problem"] == "it takes (self, new), not (self)"
 
 
 @pytest.mark.full

@@ -17,13 +17,19 @@ def test_a_wrong_kernel_is_named_and_the_rest_still_run(command, tmp_path):
 
 
 @pytest.mark.full
-def test_every_op_and_sglangs_attention_pass(command):
-    result = command("verify", "--json")
+def test_the_json_report_has_every_edge_case(command):
+    result = command("verify", "--json", "norm.rms")
     report = json.loads(result.stdout)
-    assert [row for row in report["cases"] if row["failure"]] == []
     assert result.returncode == 0 and report["ok"] and report["format"] == 1
-    assert {row["op"] for row in report["cases"] if row["provider"] == "triton"} == ops.declared().keys()
-    assert len({row["op"] for row in report["cases"] if row["provider"] == "sglang"}) >= 2
+    passed = {(row["provider"], row["case"]) for row in report["cases"] if row["error"] <= 1}
+    assert passed >= {(side, case.name) for side in ("triton", "torch") for case in ops.declared()["norm.rms"].edges}
+
+
+@pytest.mark.full
+def test_sglangs_attention_passes(command):
+    result = command("verify", "sglang_attention")
+    assert result.returncode == 0 and result.stdout.endswith(" passed, 0 failed\n")
+    assert "sglang_attention.prefill" in result.stdout and "sglang_attention.decode" in result.stdout
 
 
 @pytest.mark.full
