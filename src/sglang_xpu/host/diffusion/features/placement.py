@@ -28,7 +28,24 @@ def _capacity(device_id: int) -> float:
     return current_platform.get_device_total_memory(device_id) / auto_tune.BYTES_PER_GB
 
 
+def _place_again(cls: type, server_args: Any) -> None:
+    """The steps of the policy that a closed gate skips. They change nothing where it was open the first time."""
+    if server_args.layerwise_offload_components is None:
+        tuner = auto_tune.ServerArgsAutoTuner(server_args)
+        tuner.maybe_adjust_auto_default_layerwise_offload()
+        tuner.maybe_adjust_auto_component_residency_after_offload()
+        server_args._adjust_layerwise_offload_components()
+
+
 SEAMS = (
+    Seam(
+        f"{RUNTIME}.managers.worker_bootstrap.ServerArgsPayload.capture",
+        "server_args",
+        "before",
+        reason="`sglang generate` places the weights before it loads plugins. This is where its workers are told.",
+        until="`sglang generate` loads plugins first, as `sglang serve` does.",
+        hook=_place_again,
+    ),
     Seam(
         f"{RUNTIME}.server_args.auto_tune",
         None,
