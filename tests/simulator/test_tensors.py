@@ -147,3 +147,12 @@ def test_an_unwritten_cache_takes_no_memory():
 
 def test_the_card_says_that_it_is_simulated():
     assert "simulated" in torch.xpu.get_device_name()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_function_keeps_the_device():
+    @torch.jit.script
+    def doubled(x):
+        return x + x
+
+    assert doubled(ones()).device == FIRST

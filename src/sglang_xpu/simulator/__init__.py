@@ -39,8 +39,11 @@ def _install_once() -> None:
         raise RuntimeError("The simulator must be installed before Triton is imported.")
     os.environ.update(environment(os.environ))
 
+    import torch
+
     from sglang_xpu.simulator import kernels, runtime, tensors
 
+    torch.jit._state.disable()  # a scripted function runs out of our sight, so its results would be the host's
     runtime.install()
     kernels.install()
     tensors.install()
