@@ -12,7 +12,6 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-import triton
 from sglang.kernels.ops.diffusion import MINIMAX_H3_NORM_MODULATE
 from sglang.multimodal_gen.configs.models.dits.minimax_h3 import MiniMaxH3DiTArchConfig
 from sglang.multimodal_gen.runtime.distributed import maybe_init_distributed_environment_and_model_parallel
@@ -22,8 +21,9 @@ from sglang.multimodal_gen.runtime.platforms.plugins import apply_plugin_hooks
 from sglang.multimodal_gen.runtime.server_args import ServerArgs, set_global_server_args
 from torch.nn.attention import sdpa_kernel
 
+from benchmarks._rig import describe_rig
 from benchmarks.diffusion_kernels import HIDDEN, PEERS, ROTARY, ROWS, in_turns, normal
-from sglang_xpu import device, settings
+from sglang_xpu import settings
 from sglang_xpu.host.diffusion.features.attention import Backend
 from sglang_xpu.providers import selfcheck
 
@@ -85,7 +85,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(selfcheck, "ensure"):  # `error` is the check here
         set_global_server_args(ServerArgs(model_path=folder))
         maybe_init_distributed_environment_and_model_parallel(1, 1, distributed_init_method=None)
-        found = {"device": device.current().name, "torch": torch.__version__, "triton": triton.__version__}
+        found = describe_rig()
         found |= measure(args.rows)
     print(found)
     args.output.write_text(json.dumps(found, indent=1) + "\n")

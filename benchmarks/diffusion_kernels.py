@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 import torch
-import triton
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks._rig import describe_rig
 from sglang_xpu import device, ops, settings
 from sglang_xpu.bench import timing
 
@@ -94,7 +94,7 @@ def main():
     parser.add_argument("--rows", type=int, nargs="+", default=ROWS, help="sequence lengths for attention")
     args = parser.parse_args()
     limits = timing.limits()
-    found = {"device": device.current().name, "torch": torch.__version__, "triton": triton.__version__}
+    found = describe_rig()
     found |= {
         "copy_bytes_per_second": limits.bytes_per_second,
         "matmul_tflops": limits.flops_per_second / 1e12,

@@ -6,8 +6,6 @@ import functools
 import json
 from pathlib import Path
 
-import torch
-import triton
 from sglang.kernels.ops.attention import triton_gdn_fused_proj as projections
 from sglang.kernels.ops.attention.fla.chunk import chunk_gated_delta_rule
 from sglang.kernels.ops.attention.fla.fused_recurrent import fused_recurrent_gated_delta_rule_packed_decode
@@ -20,7 +18,7 @@ from sglang.srt.hardware_backend.xpu.kernels.fla import fused_sigmoid_gating_rec
 
 from benchmarks import _gdn_layer as ours
 from benchmarks._gdn_layer import CHANNELS, HEADS, KEY_HEADS, SIZE
-from sglang_xpu import device
+from benchmarks._rig import describe_rig
 from sglang_xpu.bench import timing
 
 
@@ -112,7 +110,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "gdn.json")
     args = parser.parse_args()
-    rig = {"device": device.current().name, "torch": torch.__version__, "triton": triton.__version__}
+    rig = describe_rig()
     rig |= dataclasses.asdict(timing.limits())
     print(rig)
     args.output.write_text(json.dumps(rig | {"rows": list(rows())}, indent=1) + "\n")

@@ -7,11 +7,9 @@ import statistics
 import tempfile
 from pathlib import Path
 
-import torch
 import transformers
-import triton
 
-from sglang_xpu import device
+from benchmarks._rig import describe_rig
 from sglang_xpu.host.remote_engine import RemoteEngine
 
 PROMPT, NEW, BATCHES = 32, 129, (8, 128)
@@ -90,7 +88,7 @@ def main():
                 engine.stop()
             for engine in engines.values():
                 engine.wait()
-    rig = {"device": device.current().name, "torch": torch.__version__, "triton": triton.__version__}
+    rig = describe_rig()
     args.output.write_text(json.dumps(rig | {"rows": measured}, indent=1) + "\n")
 
 

@@ -5,10 +5,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-import torch
-import triton
-
-from sglang_xpu import device
+from benchmarks._rig import describe_rig
 from sglang_xpu.bench import serving, timing
 from sglang_xpu.bench.serving import NO_LORA, Setup
 from sglang_xpu.ops.models import MODELS
@@ -36,7 +33,7 @@ def main():
     for row in serving.measure(MODELS[0], 32, SETUPS[: args.engines], waves=waves, side_by_side=4):
         print(row, flush=True)
         rows.append(dataclasses.asdict(row))
-    rig = {"device": device.current().name, "torch": torch.__version__, "triton": triton.__version__}
+    rig = describe_rig()
     args.output.write_text(json.dumps(rig | dataclasses.asdict(timing.limits()) | {"rows": rows}, indent=1) + "\n")
 
 

@@ -8,9 +8,9 @@ import statistics
 from pathlib import Path
 
 import torch
-import triton
 from sglang.srt.lora import lora_moe_runners as theirs
 
+from benchmarks._rig import describe_rig
 from sglang_xpu import device, ops
 from sglang_xpu.bench import timing
 from sglang_xpu.ops.models import MODELS
@@ -140,7 +140,7 @@ def main():
     for row in itertools.chain(*measures):
         print(row, flush=True)
         rows.append({key: round(value, 1) if isinstance(value, float) else value for key, value in row.items()})
-    rig = {"device": device.current().name, "torch": torch.__version__, "triton": triton.__version__}
+    rig = describe_rig()
     args.output.write_text(json.dumps(rig | {"rows": rows}, indent=1) + "\n")
 
 

@@ -5,10 +5,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-import torch
-import triton
-
-from sglang_xpu import device
+from benchmarks._rig import describe_rig
 from sglang_xpu.bench import serving
 from sglang_xpu.bench.serving import NO_LORA, Setup
 from sglang_xpu.ops.models import MODELS
@@ -31,7 +28,7 @@ def main():
     for row in serving.measure(MODEL, LAYERS, SETUPS, serving.WORKLOADS[:1], side_by_side=len(SETUPS)):
         print(row, flush=True)
         rows.append(dataclasses.asdict(row))
-    rig = {"device": device.current().name, "torch": torch.__version__, "triton": triton.__version__}
+    rig = describe_rig()
     args.output.write_text(json.dumps(rig | {"layers": LAYERS, "rows": rows}, indent=1) + "\n")
 
 

@@ -9,9 +9,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import torch
-import triton
-
+from benchmarks._rig import describe_rig
 from sglang_xpu import device, ops
 from sglang_xpu.ops.models import MODELS
 from sglang_xpu.providers import selfcheck
@@ -40,7 +38,7 @@ def main():
     parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "selfcheck.json")
     parser.add_argument("--models", nargs="+", choices=models, default=["Llama-3.1-8B", "Qwen3.5-4B", "Qwen3-30B-A3B"])
     args = parser.parse_args()
-    rig = {"device": device.current().name, "torch": torch.__version__, "triton": triton.__version__}
+    rig = describe_rig()
     report = json.dumps(rig | {"rows": [measure(models[name]) for name in args.models]}, indent=1)
     print(report)
     args.output.write_text(report + "\n")
