@@ -12,7 +12,7 @@ MIXED = ["r1", None, "r24", "r8"]
 FAR = 0.4  # ten times the widest tolerance
 
 # One list for both rigs: what is measured on the NVIDIA one is what an XPU would call.
-DENSE_OPS = {"activation", "kv_cache", "lora.linear", "lora.embedding", "norm.rms", "norm.add_rms", "rope"}
+COMMON_OPS = {"kv_cache", "lora.linear", "lora.embedding", "norm.rms", "norm.add_rms", "rope"}
 
 
 def mixed_ranks(model):
@@ -43,7 +43,7 @@ def llama():
 def test_mixed_ranks_and_base_rows(llama):
     with llama.recording() as ran:
         assert_right(llama.compare(MIXED))
-    assert set(ran.ops) == DENSE_OPS
+    assert set(ran.ops) == COMMON_OPS | {"lora.swiglu"}
     assert lora_kernels(ran) and not ran.replays
 
 
@@ -58,7 +58,18 @@ def test_a_long_prefill_and_its_cached_prefix(llama):
 def test_a_batch_with_no_adapter_launches_no_lora_kernel(llama):
     with llama.recording() as ran:
         assert_right(llama.compare([None, None]))
-    assert ran.kernels and not lora_kernels(ran)
+    assert ran.kernels["gated_activation"] and not lora_kernels(ran)
+
+
+def test_a_hook_on_gate_and_up_still_sees_their_output(llama):
+    def watch(scheduler):
+        layer, scheduler.widths = scheduler.tp_worker.model_runner.model.model.layers[0].mlp.gate_up_proj, []
+        scheduler.watch = layer.register_forward_hook(lambda _, x, out: scheduler.widths.append(out[0].shape[1]))
+
+    llama.in_workers(watch)
+    assert_right(llama.compare(["r24"], [reference.prompt(4, seed=11)], new_tokens=1))
+    [widths] = llama.in_workers(lambda scheduler: scheduler.watch.remove() or scheduler.widths)
+    assert set(widths) == {2 * models.SIZES["intermediate_size"]}
 
 
 def test_greedy_decoding_takes_the_likeliest_tokens(llama):
@@ -95,6 +106,28 @@ def test_any_broken_kernel_fails_the_comparison(llama):
     for seed, kernel in enumerate(ran.kernels, start=21):
         with llama.breaking(kernel):
             assert compare(seed).error > TOLERANCE, kernel
+
+
+@pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.full)], ids=["eager", "graphs"])
+def test_after_warm_up_no_request_compiles_a_kernel(graphs):
+    """The warm-up is the server's: one short request for the base model. The last batch is past the fused kernel's."""
+    model = models.llama(num_hidden_layers=1)
+    with serve(model, adapters=mixed_ranks(model), graphs=graphs, max_running_requests=72) as engine:
+
+        def ask(names, length):
+            prompts = [reference.prompt(length, seed) for seed in range(len(names))]
+            engine.generate(input_ids=prompts, lora_path=names, sampling_params={"max_new_tokens": 2})
+            engine.flush_cache()
+
+        ask([None], 3)
+        warm = engine.since_launch().variants
+        with engine.recording() as ran:
+            for length in 1, 2, 16, 33, 130:
+                ask(["r8"], length)
+            ask(MIXED, 19)
+            ask(["r1", "r24"] * 34, 1)
+    assert {"lora_fused_row", "lora_expand_tile", "lora_swiglu_tile", "lora_embed_row"} <= ran.kernels.keys()
+    assert warm and not ran.variants
 
 
 @pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.full)], ids=["eager", "graphs"])
@@ -160,7 +193,7 @@ def test_torch_serves_every_op_in_graphs():
     with serve(model, adapters=mixed_ranks(model), graphs=True, env={"SGLANG_XPU_PROVIDER": "torch"}) as engine:
         assert_right(engine.compare(MIXED))
         ran = engine.since_launch()
-    assert set(ran.ops) == DENSE_OPS and ran.replays and not ran.kernels
+    assert set(ran.ops) == COMMON_OPS | {"activation"} and ran.replays and not ran.kernels
 
 
 @pytest.mark.simulator

@@ -30,6 +30,7 @@ class Ran:
     kernels: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     ops: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     replays: int = 0
+    variants: set = dataclasses.field(default_factory=set)  # of our kernels, that Triton had not been asked for before
 
 
 class Engine:
@@ -59,7 +60,7 @@ class Engine:
 
     def since_launch(self):
         counts = self.in_workers(inside.counts)[0]
-        return Ran(counts["kernels"], counts["ops"], counts["graphs"]["replays"])
+        return Ran(counts["kernels"], counts["ops"], counts["graphs"]["replays"], counts["variants"])
 
     @contextlib.contextmanager
     def recording(self):
@@ -68,7 +69,7 @@ class Engine:
         yield ran
         after = self.since_launch()
         ran.kernels, ran.ops = after.kernels - before.kernels, after.ops - before.ops
-        ran.replays = after.replays - before.replays
+        ran.replays, ran.variants = after.replays - before.replays, after.variants - before.variants
 
     @contextlib.contextmanager
     def breaking(self, kernel):

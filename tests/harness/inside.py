@@ -20,6 +20,7 @@ _set_up = False
 _broken = None
 
 ran = {"kernels": collections.Counter(), "ops": collections.Counter(), "graphs": collections.Counter()}
+ran["variants"] = set()
 _kept_open = []
 
 
@@ -68,6 +69,11 @@ def _count():
         ran["kernels"][item.kernel.name] += 1
         _run_wrongly(item) if item.kernel.name == _broken else item.run()
 
+    def through_triton(binding, grid, args, ask=launch.Binding.through_triton, **options):
+        ran["variants"].add(_variant(binding, args))
+        return ask(binding, grid, args, **options)
+
+    launch.Binding.through_triton = through_triton
     choose = providers.choice
 
     @device.planned
@@ -81,6 +87,19 @@ def _count():
     _kept_open[-1].__enter__()
     graph = device.module().CUDAGraph if rig.ON_GPU else device.module().XPUGraph
     graph.replay = counted(graph.replay, "graphs", "replays")
+
+
+def _variant(binding, args):
+    """All that Triton compiles a kernel for."""
+
+    def specialised(value):
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.data_ptr() % 16 == 0
+        return value if value is None else (value == 1, value % 16 == 0)
+
+    kernel, named = binding.kernel, zip(binding.kernel.argument_names, args, strict=True)
+    kinds = {name: specialised(value) for name, value in named if name not in kernel.unspecialised}
+    return f"{kernel.name} {binding.constants} {binding.options} {kinds}"
 
 
 def break_kernel(name, scheduler):

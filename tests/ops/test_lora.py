@@ -12,7 +12,7 @@ from sglang_xpu.ops.lora.routing import Run, StaticRouting, route
 from sglang_xpu.ops.models import MODELS
 from sglang_xpu.ops.spec import Maker, case
 
-LINEAR, EMBEDDING = lora.OPS
+LINEAR, SWIGLU, EMBEDDING = lora.OPS
 CPU = torch.device("cpu")
 RANKS = (0, 1, 8, 24, 3)
 PROVIDERS = pytest.mark.parametrize("provider", ["triton", "torch"])
@@ -63,6 +63,19 @@ def test_any_shape(inputs, widths, ranks, spare, batch, graph):
         assert compare(LINEAR, one, run, devices.current().kind) <= 1
 
 
+@settings(max_examples=8)
+@given(
+    width=st.integers(1, 150),
+    ranks=st.lists(st.integers(0, 20), min_size=1, max_size=3).filter(any),
+    batch=st.sampled_from([(1, 1), (3, 1), (3, 7), (2, 35), (67, 1)]),
+    graph=st.booleans(),
+)
+def test_any_shape_with_the_activation_folded_in(width, ranks, batch, graph):
+    sizes = {"inputs": 20, "widths": (width, width), "ranks": ranks, "max_rank": max(ranks)}
+    one = case(cases.swiglu, torch.float32, **sizes, batch=batch, graph=graph)
+    assert compare(SWIGLU, one, SWIGLU.triton, devices.current().kind) <= 1
+
+
 @PATHS
 def test_ranks_from_1_to_256_share_a_batch(batch, graph, device):
     sizes = {"inputs": 32, "widths": (48,), "max_rank": 256, "ranks": (256, 1, 0, 100)}
@@ -87,19 +100,21 @@ def test_a_pool_full_of_nan_reaches_no_row(max_rank, batch, graph, provider, dev
     assert torch.equal(out[base_only], before[base_only])
 
 
-@PROVIDERS
+@pytest.mark.parametrize(
+    ("op", "provider"), [(LINEAR, "triton"), (LINEAR, "torch"), (SWIGLU, "triton")], ids=["triton", "torch", "swiglu"]
+)
 @pytest.mark.parametrize("tokens", [4, 20], ids=["rows", "grouped"])
 @pytest.mark.parametrize("captured_with", [1, 0])
-def test_a_graph_follows_the_batch_not_the_capture(captured_with, tokens, provider, device):
+def test_a_graph_follows_the_batch_not_the_capture(captured_with, tokens, op, provider, device):
     ranks, gpu = (8, 3, 16, 1), devices.module()
     make = Maker(device, torch.float32)
-    x, weight, pool = make.normal(tokens, 32), make.normal(24, 32), cases.pool(make, 32, (16, 8), 16, ranks)
+    x, weight, pool = make.normal(tokens, 32), make.normal(24, 32), cases.pool(make, 32, (12, 12), 16, ranks)
 
     def batch(adapters, rows=tokens):
         return cases.requests(rows, 1, ranks[:adapters] or (0,))
 
     def layer(routing):
-        return getattr(LINEAR, provider)(lambda: x @ weight.T, x, edges=(0, 16, 24), routing=routing, **pool)
+        return getattr(op, provider)(lambda: x @ weight.T, x, edges=(0, 12, 24), routing=routing, **pool)
 
     tables = StaticRouting(2 * tokens, 5, x.device)
     layer(tables.update(batch(captured_with)))
@@ -107,11 +122,11 @@ def test_a_graph_follows_the_batch_not_the_capture(captured_with, tokens, provid
     with gpu.graph(graph):
         out = layer(tables.routing)
 
-    host = {"x": x.cpu(), "edges": (0, 16, 24)} | {name: value.cpu() for name, value in pool.items()}
+    host = {"x": x.cpu(), "edges": (0, 12, 24)} | {name: value.cpu() for name, value in pool.items()}
     for runs in batch(4), batch(2), batch(4, tokens - 1), batch(0):
         tables.update(runs)
         graph.replay()
-        right = LINEAR.reference(lambda: x.cpu() @ weight.cpu().T, routing=route(runs, CPU), **host)
+        right = op.reference(lambda: x.cpu() @ weight.cpu().T, routing=route(runs, CPU), **host)
         assert distance(out.cpu(), right, TOLERANCE[torch.float32]) <= 1
 
 

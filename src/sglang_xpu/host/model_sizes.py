@@ -17,6 +17,7 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
 
+from sglang_xpu.host.lora_backend import XpuLoRABackend
 from sglang_xpu.ops.models import Model
 
 _ENCODERS = ("visual", "vision", "audio")
@@ -70,7 +71,9 @@ def describe(runner: Any) -> Model:
         }
     if lora := runner.lora_manager:
         sizes |= {"lora_rank": lora.max_lora_rank, "lora_slots": lora.max_device_loras}
-        sizes["lora_layers"] = tuple(dict.fromkeys(_adapted(runner.model.modules())))
+        ours = isinstance(lora.lora_backend, XpuLoRABackend)  # another back end still takes our expert LoRA
+        sizes["lora_layers"] = tuple(dict.fromkeys(_adapted(runner.model.modules()))) if ours else ()
+        sizes["lora_embedding"] = ours and bool(lora.embed_tokens_module)
     return Model(config.model_path, config.dtype, hidden=config.hidden_size, vocab=config.vocab_size, **sizes)
 
 

@@ -74,6 +74,11 @@ class Launch:
         else:
             self.binding(self.grid, *self.args, passed_on=True)
 
+    def load(self) -> None:
+        """Compiles and loads the kernel without running it, so the tensors may be on the meta device."""
+        if (compiled := self.binding.through_triton(self.grid, self.args, warmup=True)) is not None:
+            _ = compiled.run  # asking for it loads the binary
+
 
 class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
@@ -120,25 +125,29 @@ class Binding:
             return
         # All that Triton specialises on, and the device. The first argument is always a tensor.
         key: list[Any] = [args[0].get_device()]
+        raw = list(args)  # given an address, the launcher need not ask for it again
         for index in self._specialised:
             value = args[index]
-            key += (value.dtype, value.data_ptr() & 15 == 0) if isinstance(value, Tensor) else _scalar_key(value)
+            if isinstance(value, Tensor):
+                raw[index] = address = value.data_ptr()
+                key += value.dtype, address & 15 == 0
+            else:
+                key += _scalar_key(value)
         ready = self._compiled.get(tuple(key))
-        if ready is None or _ordinary:
-            self._through_triton(tuple(key), grid, args)
-            return
-        run, stream, function, metadata = ready
-        run(*grid, *_PAD[len(grid)], stream(key[0]), function, metadata, None, None, None, *args, *self._tail)
+        if ready is not None and not _ordinary:
+            run, stream, function, metadata = ready
+            run(*grid, *_PAD[len(grid)], stream(key[0]), function, metadata, None, None, None, *raw, *self._tail)
+        elif (compiled := self.through_triton(grid, args)) is not None and not _ordinary:
+            stream = getattr(torch._C, f"_{settings.device_kind()}_getCurrentRawStream")
+            self._compiled[tuple(key)] = compiled.run, stream, compiled.function, compiled.packed_metadata
 
-    def _through_triton(self, key: tuple[Any, ...], grid: Grid, args: tuple[Any, ...]) -> None:
+    def through_triton(self, grid: Grid, args: tuple[Any, ...], warmup: bool = False) -> Any:
+        """Gives the compiled kernel; under the interpreter, None."""
         kind = settings.device_kind()
         options = {name: value for name, value in self.options.items() if kind == "xpu" or name in _OPTIONS}
         if kind == "cuda":
             triton.set_allocator(_descriptor_memory)
-        compiled = self.kernel.jit[grid](*args, **self.constants, **options)
-        if compiled is not None and not _ordinary:  # the interpreter compiles nothing
-            stream = getattr(torch._C, f"_{kind}_getCurrentRawStream")
-            self._compiled[key] = compiled.run, stream, compiled.function, compiled.packed_metadata
+        return self.kernel.jit.run(*args, grid=grid, warmup=warmup, **self.constants, **options)
 
 
 def _scalar_key(value: Any) -> tuple[Any, ...]:

@@ -23,6 +23,7 @@ class Model:
     lora_rank: int = 0  # the pool's
     lora_slots: int = 0
     lora_layers: tuple[tuple[int, tuple[int, ...]], ...] | None = None  # (inputs, slices' outputs); None for a Llama's
+    lora_embedding: bool = True
     experts: int = 0
     top_k: int = 0
     expert_intermediate: int = 0

@@ -42,14 +42,13 @@ def _broken(op, fault):
 
 def _lose_direct_launches():
     """As if a Triton release had changed the call that `Binding` makes, and the change went unnoticed."""
-    compile_and_run = launch.Binding._through_triton
+    call = launch.Binding.__call__
 
-    def remember_nothing_useful(self, key, grid, args):
-        compile_and_run(self, key, grid, args)
-        if key in self._compiled:
-            self._compiled[key] = (lambda *args: None, *self._compiled[key][1:])
+    def remember_nothing_useful(self, *args, **options):
+        call(self, *args, **options)
+        self._compiled = {key: (lambda *args: None, *ready[1:]) for key, ready in self._compiled.items()}
 
-    launch.Binding._through_triton = remember_nothing_useful
+    launch.Binding.__call__ = remember_nothing_useful
 
 
 for name, _, fault in (item.partition("=") for item in os.environ["PLANTED_FAULTS"].split(",") if item):

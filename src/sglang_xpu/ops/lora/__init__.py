@@ -1,6 +1,8 @@
 """Dense LoRA: each row of a batch gets its own adapter's low-rank update."""
 
-from sglang_xpu.ops.lora import cases, dispatch, plain
+from functools import partial
+
+from sglang_xpu.ops.lora import cases, dispatch, plain, swiglu
 from sglang_xpu.ops.spec import Op
 
 OPS = (
@@ -10,9 +12,19 @@ OPS = (
         plain.linear,
         dispatch.linear,
         edges=cases.LINEAR_EDGES,
-        shapes=cases.linear_shapes,
+        shapes=partial(cases.shapes, cases.linear, cases.layers),
         work=cases.linear_work,
-        timed=cases.linear_timed,
+        timed=partial(cases.timed, cases.linear, cases.layers),
+    ),
+    Op(
+        "lora.swiglu",
+        plain.swiglu_reference,
+        plain.swiglu,
+        swiglu.swiglu,
+        edges=cases.SWIGLU_EDGES,
+        shapes=partial(cases.shapes, cases.swiglu, cases.mlp_layers),
+        work=cases.swiglu_work,
+        timed=partial(cases.timed, cases.swiglu, cases.mlp_layers),
     ),
     Op(
         "lora.embedding",

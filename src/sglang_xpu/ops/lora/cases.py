@@ -1,7 +1,7 @@
 """Batches and pools for the LoRA ops."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from sglang_xpu.ops.models import Model
 from sglang_xpu.ops.spec import FLOATS, Case, Maker, Work, case
 
 Sizes = tuple[int, ...]
+Layers = list[tuple[int, Sizes]]
+Build = Callable[..., dict[str, Any]]
 
 
 def requests(count: int, length: int, ranks: Sizes) -> list[Run]:
@@ -59,6 +61,12 @@ def linear(
     }
 
 
+def swiglu(make: Maker, **sizes: Any) -> dict[str, Any]:
+    arguments = linear(make, **sizes)
+    product = make.made.pop(0)[:, : arguments["edges"][-1]]  # it is scratch, so it is not compared
+    return arguments | {"base": lambda: product}
+
+
 def embedding(
     make: Maker, vocab: int, width: int, max_rank: int, ranks: Sizes, tokens: int, graph: bool = False
 ) -> dict[str, Any]:
@@ -95,13 +103,24 @@ LINEAR_EDGES = [
     ),
 ]
 
+SWIGLU_EDGES = [
+    *(
+        case(swiglu, dtype, inputs=72, widths=(40, 40), max_rank=64, ranks=(40, 0, 1, 8), batch=batch, graph=graph)
+        for (batch, graph), dtype in zip(_PATHS, itertools.cycle(FLOATS))
+    ),
+    *(
+        case(swiglu, dtype, inputs=530, widths=(299, 299), max_rank=3, ranks=(3, 1), batch=batch, graph=graph, gap=3)
+        for (batch, graph), dtype in zip(_PATHS, itertools.cycle(FLOATS[::-1]))
+    ),
+]
+
 EMBEDDING_EDGES = [
     *(case(embedding, dtype, vocab=50, width=140, max_rank=24, ranks=(24, 0, 3), tokens=4) for dtype in FLOATS),
     case(embedding, torch.float16, vocab=9, width=3, max_rank=1, ranks=(1,), tokens=2, graph=True),
 ]
 
 
-def layers(model: Model) -> list[tuple[int, Sizes]]:
+def layers(model: Model) -> Layers:
     """Each adapted layer of a block: its inputs, and the outputs of each projection that it fuses."""
     if model.lora_layers is not None:
         return list(model.lora_layers)
@@ -111,23 +130,28 @@ def layers(model: Model) -> list[tuple[int, Sizes]]:
     return [] if not model.lora_rank else attention + mlp if model.intermediate else attention
 
 
-def linear_shapes(model: Model) -> Iterator[Case]:
+def mlp_layers(model: Model) -> Layers:
+    """Those of `layers` that feed a SiLU-gated activation."""
+    return [layer for layer in layers(model) if layer[1] == (model.intermediate,) * 2 and model.activation == "silu"]
+
+
+def shapes(build: Build, chosen: Callable[[Model], Layers], model: Model) -> Iterator[Case]:
     rank = model.lora_rank
-    for inputs, widths in layers(model):
+    for inputs, widths in chosen(model):
         for batch, graph in ((2, 1), False), ((2, 1), True), ((2, 9), True), ((2, 40), False):
             sizes = {"inputs": inputs, "widths": widths, "max_rank": rank, "ranks": (rank, (rank + 1) // 2)}
-            yield case(linear, model.dtype, **sizes, batch=batch, graph=graph)
+            yield case(build, model.dtype, **sizes, batch=batch, graph=graph)
 
 
-def linear_timed(model: Model) -> Iterator[Case]:
-    for inputs, widths in layers(model):
+def timed(build: Build, chosen: Callable[[Model], Layers], model: Model) -> Iterator[Case]:
+    for inputs, widths in chosen(model):
         for batch, graph in ((8, 1), False), ((8, 1), True), ((64, 1), True), ((8, 512), False):
             sizes = {"inputs": inputs, "widths": widths, "max_rank": model.lora_rank, "ranks": (model.lora_rank,) * 4}
-            yield case(linear, model.dtype, **sizes, batch=batch, graph=graph)
+            yield case(build, model.dtype, **sizes, batch=batch, graph=graph)
 
 
 def embedding_shapes(model: Model) -> Iterator[Case]:
-    if rank := model.lora_rank:
+    if model.lora_embedding and (rank := model.lora_rank):
         yield case(
             embedding, model.dtype, vocab=model.vocab, width=model.hidden, max_rank=rank, ranks=(rank,), tokens=3
         )
@@ -139,6 +163,12 @@ def linear_work(x: Tensor, a: Tensor, b: Tensor, edges: Sizes, routing: Routing,
     weights = sum({run.slot: run.rank for run in adapted}.values()) * per_rank
     elements = weights + sum(run.rows for run in adapted) * (x.shape[1] + 2 * b.shape[1])
     return Work(elements * x.element_size(), 2 * per_rank * sum(run.rows * run.rank for run in adapted))
+
+
+def swiglu_work(x: Tensor, b: Tensor, **others: Any) -> Work:
+    """As for `linear`, but the output is half as wide."""
+    work = linear_work(x=x, b=b, **others)
+    return Work(work.bytes - len(x) * b.shape[1] // 2 * x.element_size(), work.flops)
 
 
 def embedding_work(out: Tensor, b: Tensor, routing: Routing, **_: Any) -> Work:

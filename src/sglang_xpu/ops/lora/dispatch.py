@@ -9,7 +9,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,57 +19,70 @@ from sglang_xpu.ops.lora import plain, plans
 from sglang_xpu.ops.lora.layout import Layer
 from sglang_xpu.ops.lora.routing import Routing
 
+Path = Literal["fused", "rows", "tiles", "torch"]
+
+
+def choose(x: Tensor, routing: Routing) -> tuple[Tensor, int, Path]:
+    """`x` with contiguous rows, the distance between them, and the path that suits this batch."""
+    (tokens, inputs), (stride, step), limits = x.shape, x.stride(), plans.limits()
+    routing.check(tokens)
+    if step != 1:
+        x, stride = x.contiguous(), inputs
+    elif tokens == 1:  # a lone row may claim any stride, and each would compile a kernel
+        stride = inputs
+    if routing.slots:
+        return x, stride, "rows" if tokens <= limits.row_tokens or not limits.matrix_units else "tiles"
+    if tokens > limits.fused_tokens:
+        if limits.matrix_units:
+            return x, stride, "tiles"
+        if routing.order is None:  # long runs: torch reaches the matrix units that Triton cannot
+            return x, stride, "torch"
+    return x, stride, "fused"
+
 
 def linear(
     base: Callable[[], Tensor], x: Tensor, a: Tensor, b: Tensor, edges: tuple[int, ...], routing: Routing
 ) -> Tensor:
     """What `base()` returns, with each row's update added in place. Its rows must be contiguous."""
+    x, x_stride, path = choose(x, routing)
     tokens, inputs = x.shape
-    routing.check(tokens)
-    if not tokens:
-        return base()
-    x_stride, step = x.stride()
-    if step != 1:
-        x, x_stride = x.contiguous(), inputs
-    limits = plans.limits()
-    if routing.slots:
-        by_row = tokens <= limits.row_tokens or not limits.matrix_units
-        return _in_two(base, x, a, b, Layer(inputs, b.shape[2], edges, x_stride), routing, by_row)
-    if tokens > limits.fused_tokens:
-        if limits.matrix_units:
-            return _in_two(base, x, a, b, Layer(inputs, b.shape[2], edges, x_stride), routing, False)
-        if routing.order is None:  # long runs: torch reaches the matrix units that Triton cannot
-            return plain.linear(base, x, a, b, edges, routing)
-    out = base()
-    launch, grid, repeats = plans.fused(inputs, b.shape[2], edges, x_stride, out.stride(0), tokens)
-    launch(grid, out, x, a, b, routing.rows, repeats)
+    if path == "fused":
+        out = base()
+        launch, grid, repeats = plans.fused(inputs, b.shape[2], edges, x_stride, out.stride(0), tokens)
+        launch(grid, out, x, a, b, routing.rows, repeats)
+        return out
+    if path == "torch":
+        return plain.linear(base, x, a, b, edges, routing)
+    layer = Layer(inputs, b.shape[2], edges, x_stride)
+    out, low = shrink_beside(base, x, a, layer, routing, path)
+    if path == "rows":
+        launch, blocks = plans.expand_rows(layer, out.stride(0), low.shape[1])
+        launch((tokens, blocks), out, low, b, routing.rows)
+    else:
+        grouped = routing.order is not None
+        launch, blocks = plans.expand_tiles(layer, out.stride(0), low.shape[1], grouped, routing.tile_rows)
+        launch((routing.tile_count(tokens), blocks), out, low, b, routing.tiles, routing.order)
     return out
 
 
-def _in_two(
-    base: Callable[[], Tensor], x: Tensor, a: Tensor, b: Tensor, layer: Layer, routing: Routing, by_row: bool
-) -> Tensor:
-    tokens, grouped = x.shape[0], routing.order is not None
+def shrink_beside(
+    base: Callable[[], Tensor], x: Tensor, a: Tensor, layer: Layer, routing: Routing, path: Path
+) -> tuple[Tensor, Tensor]:
+    """The base product, and a x as [tokens, splits, slices * max_rank]."""
+    tokens = x.shape[0]
     tables: tuple[Tensor | None, ...]
-    if by_row:
+    if path == "rows":
         count, tables, shrink = tokens, (routing.rows,), plans.shrink_rows(layer)
     else:
         aligned = x.dtype == a.dtype and (x.data_ptr() | a.data_ptr()) % 16 == (layer.inputs | layer.x_stride) % 8 == 0
         count, tables = routing.tile_count(tokens), (routing.tiles, routing.order)
-        shrink = plans.shrink_tiles(layer, grouped, routing.tile_rows, aligned)
+        shrink = plans.shrink_tiles(layer, routing.order is not None, routing.tile_rows, aligned)
     low = x.new_empty((tokens, shrink.splits, a.shape[1]), dtype=torch.float32)
     first = functools.partial(shrink.launch, (count, shrink.splits, shrink.rank_blocks), x, a, *tables, low)
     if routing.slots and plans.limits().overlap and device.module().is_current_stream_capturing():
-        out = _side_by_side(first, base)
-    else:
-        first()
-        out = base()
-    if by_row:
-        expand = plans.expand_rows(layer, out.stride(0), shrink.splits)
-    else:
-        expand = plans.expand_tiles(layer, out.stride(0), shrink.splits, grouped, routing.tile_rows)
-    expand.launch((count, expand.blocks), out, low, b, *tables)
-    return out
+        return _side_by_side(first, base), low
+    first()
+    return base(), low
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
 from sglang_xpu.ops.lora.routing import Routing, Run
 
@@ -25,6 +26,13 @@ def linear_reference(
             low = x[rows].double() @ a[slot, part * rank : (part + 1) * rank].double().T
             out[rows, start:end] = out[rows, start:end].double() + scale * low @ b[slot, start:end, :rank].double().T
     return out
+
+
+def swiglu_reference(
+    base: Callable[[], Tensor], x: Tensor, a: Tensor, b: Tensor, edges: tuple[int, ...], routing: Routing
+) -> Tensor:
+    gate, up = linear_reference(lambda: base().double(), x, a, b, edges, routing).chunk(2, 1)
+    return (silu(gate) * up).to(x.dtype)
 
 
 def embedding_reference(out: Tensor, ids: Tensor, a: Tensor, b: Tensor, routing: Routing) -> None:
@@ -52,6 +60,13 @@ def linear(
         own = every.gather(1, (entries[:, :1] * a.shape[1] + part * entries[:, 1:2] + index).long())
         _expand_all(out[:, start:end], own, b[:, start:end], entries)
     return out
+
+
+def swiglu(
+    base: Callable[[], Tensor], x: Tensor, a: Tensor, b: Tensor, edges: tuple[int, ...], routing: Routing
+) -> Tensor:
+    gate, up = linear(base, x, a, b, edges, routing).chunk(2, 1)
+    return (silu(gate.float()) * up).to(up.dtype)
 
 
 def embedding(out: Tensor, ids: Tensor, a: Tensor, b: Tensor, routing: Routing) -> None:

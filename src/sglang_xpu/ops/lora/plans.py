@@ -37,8 +37,17 @@ def limits() -> Limits:
     return Limits(tuning.FUSED.pick()["tokens"], rows["tokens"], rows["overlap"], device.current().matrix_units)
 
 
-def _row_ranks(max_rank: int) -> int:
+def row_ranks(max_rank: int) -> int:
     return min(next_power_of_2(max_rank), ROW_RANKS)
+
+
+def tile_ranks(ranks: int, most: int) -> int:
+    return min(max(next_power_of_2(ranks), 16), most)  # `tl.dot` needs 16
+
+
+def repeats(blocks: int, waves: int, tokens: int) -> int:
+    """Every program of a fused kernel reads a again, so a token gets only as many as it takes to fill the device."""
+    return cdiv(blocks, cdiv(device.current().cores * waves, max(tokens, 1)))
 
 
 def _cut(inputs: int, depth: int, most: int) -> dict[str, int]:
@@ -53,7 +62,7 @@ def fused(
     inputs: int, max_rank: int, edges: tuple[int, ...], x_stride: int, out_stride: int, tokens: int
 ) -> tuple[Binding, tuple[int, int], int]:
     """The launch, its grid, and the tiles that a program writes. `tokens` changes only the last two."""
-    layer, tiles, ranks = Layer(inputs, max_rank, edges, x_stride), tuning.FUSED.pick(), _row_ranks(max_rank)
+    layer, tiles, ranks = Layer(inputs, max_rank, edges, x_stride), tuning.FUSED.pick(), row_ranks(max_rank)
     launch = row_kernels.lora_fused_row.bind(
         **layer.input_constants() | layer.output_constants(out_stride),
         RANKS=ranks,
@@ -62,9 +71,8 @@ def fused(
         COLUMNS=tiles["COLUMNS"],
         num_warps=tiles["num_warps"],
     )
-    # Every program of a token reads a again, so a token gets only as many as it takes to fill the device.
-    repeats = cdiv(layer.blocks(tiles["COLUMNS"]), cdiv(device.current().cores * tiles["waves"], tokens))
-    return launch, (tokens, layer.blocks(repeats * tiles["COLUMNS"])), repeats
+    each = repeats(layer.blocks(tiles["COLUMNS"]), tiles["waves"], tokens)
+    return launch, (tokens, layer.blocks(each * tiles["COLUMNS"])), each
 
 
 @planned
@@ -84,7 +92,7 @@ def expand_rows(layer: Layer, out_stride: int, splits: int) -> Expand:
         **layer.output_constants(out_stride),
         SPLITS=splits,
         SPLIT_BLOCK=next_power_of_2(splits),
-        RANKS=_row_ranks(layer.max_rank),
+        RANKS=row_ranks(layer.max_rank),
         COLUMNS=tiles["COLUMNS"],
         num_warps=tiles["expand_warps"],
     )
@@ -93,7 +101,7 @@ def expand_rows(layer: Layer, out_stride: int, splits: int) -> Expand:
 
 def _matrix_tiles(grouped: bool, ranks: int) -> tuple[dict[str, Any], int]:
     tiles = (tuning.GROUPED if grouped else tuning.PREFILL).pick()
-    return tiles, min(max(next_power_of_2(ranks), 16), tiles["RANKS"])  # `tl.dot` needs 16
+    return tiles, tile_ranks(ranks, tiles["RANKS"])
 
 
 @planned
@@ -136,7 +144,7 @@ def embed(vocab: int, width: int, out_stride: int, max_rank: int) -> Expand:
         WIDTH=width,
         OUT_STRIDE=out_stride,
         MAX_RANK=max_rank,
-        RANKS=_row_ranks(max_rank),
+        RANKS=row_ranks(max_rank),
         COLUMNS=tiles["COLUMNS"],
         num_warps=tiles["expand_warps"],
     )

@@ -35,6 +35,7 @@ class Routing:
     tile_rows: int
     runs: tuple[Run, ...]
     tokens: int
+    tiled: bool = False  # whether every row is known to be in a tile
     slots: int = 0  # not 0 if a graph reads these tables, so that launches must suit any batch
 
     def tile_count(self, tokens: int) -> int:
@@ -56,7 +57,7 @@ def route(runs: Sequence[Run], device: torch.device) -> Routing:
     tile_rows = grouped if sort else consecutive
     tables = _tables(runs, tile_rows, sort)
     rows, tiles, order = _split(upload(np.concatenate([table.ravel() for table in tables]), device), *map(len, tables))
-    return Routing(rows, tiles, order if sort else None, tile_rows, runs, rows.shape[0])
+    return Routing(rows, tiles, order if sort else None, tile_rows, runs, len(rows), len(adapted) == len(runs))
 
 
 class StaticRouting:
@@ -67,7 +68,7 @@ class StaticRouting:
         self._sizes = capacity, _most_tiles(capacity, slots, tile_rows), capacity
         size = capacity * (ROW_FIELDS + 1) + self._sizes[1] * TILE_FIELDS
         self._block = torch.zeros(size, dtype=torch.int32, device=device)
-        self.routing = Routing(*_split(self._block, *self._sizes), tile_rows, (), 0, slots)
+        self.routing = Routing(*_split(self._block, *self._sizes), tile_rows, (), 0, slots=slots)
 
     def update(self, runs: Sequence[Run]) -> Routing:
         routing, runs = self.routing, _merged(runs)

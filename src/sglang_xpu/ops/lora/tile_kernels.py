@@ -11,7 +11,7 @@ FIELDS = tl.constexpr(routing.TILE_FIELDS)
 
 
 @triton.jit
-def _members(entry: tl.tensor, order: tl.tensor, ROWS: tl.constexpr) -> tuple:
+def members(entry: tl.tensor, order: tl.tensor, ROWS: tl.constexpr) -> tuple:
     """A tile's positions in `low`, its tokens, and which of them exist; each as a column."""
     offset = tl.arange(0, ROWS)
     position, live = tl.load(entry + 3).to(tl.int64) + offset, offset < tl.load(entry + 4)
@@ -44,7 +44,7 @@ def lora_shrink_tile(
     slot, rank, _ = adapter(entry)
     if first >= SLICES * rank:
         return
-    position, token, live = _members(entry, order, ROWS)
+    position, token, live = members(entry, order, ROWS)
     index = first + tl.arange(0, RANKS)[None, :]
     a += slot * (SLICES * MAX_RANK * INPUTS)
     total = tl.zeros((ROWS, RANKS), tl.float32)
@@ -67,7 +67,7 @@ def lora_shrink_tile(
 
 
 @triton.jit
-def _summed(
+def summed(
     low: tl.tensor,
     live: tl.tensor,
     index: tl.tensor,
@@ -76,10 +76,37 @@ def _summed(
     MAX_RANK: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> tl.tensor:
+    """A tile's rows of one slice of `low`, over the ranks `index`, with the splits added up."""
     total = within_rank(low + index, live, index, rank, MAX_RANK)
     for split in tl.static_range(1, SPLITS):
         total += within_rank(low + split * (SLICES * MAX_RANK) + index, live, index, rank, MAX_RANK)
     return total
+
+
+@triton.jit
+def expanded(
+    head: tl.tensor,
+    low: tl.tensor,
+    live: tl.tensor,
+    b: tl.tensor,
+    inside: tl.tensor,
+    rank: tl.tensor,
+    SLICES: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """A tile's rows of `low` times columns of b. `head` is its first block of ranks, which is often the only one."""
+    RANKS: tl.constexpr = head.shape[1]
+    index = tl.arange(0, RANKS)
+    weights = within_rank(b + index[:, None], inside, index[:, None], rank, MAX_RANK)
+    update = tl.dot(head, weights, input_precision="ieee")
+    if MAX_RANK > RANKS:
+        for block in range(RANKS, rank, RANKS):
+            later = block + index
+            tail = summed(low, live, later[None, :], rank, SLICES, MAX_RANK, SPLITS).to(head.dtype)
+            more = within_rank(b + later[:, None], inside, later[:, None], rank, MAX_RANK)
+            update = tl.dot(tail, more, update, input_precision="ieee")
+    return update
 
 
 @kernel
@@ -107,20 +134,13 @@ def lora_expand_tile(
     slot, rank, scale = adapter(entry)
     if rank == 0:
         return
-    position, token, live = _members(entry, order, ROWS)
+    position, token, live = members(entry, order, ROWS)
     part, first, end = locate(tl.program_id(1), SPAN, END0, END1, END2, END3)
     partial, index = low + (position * (SPLITS * SLICES) + part) * MAX_RANK, tl.arange(0, RANKS)
-    head = _summed(partial, live, index[None, :], rank, SLICES, MAX_RANK, SPLITS).to(b.dtype.element_ty)
+    head = summed(partial, live, index[None, :], rank, SLICES, MAX_RANK, SPLITS).to(b.dtype.element_ty)
     for start in range(first, tl.minimum(first + SPAN, end), COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         target, b_columns = out + token * OUT_STRIDE + column, b + (slot * END3 + column) * MAX_RANK
         base = tl.load(target, live & (column < end), 0.0)
-        weights = within_rank(b_columns + index[:, None], column < end, index[:, None], rank, MAX_RANK)
-        update = tl.dot(head, weights, input_precision="ieee")
-        if MAX_RANK > RANKS:
-            for block in range(RANKS, rank, RANKS):
-                later = block + index
-                tail = _summed(partial, live, later[None, :], rank, SLICES, MAX_RANK, SPLITS).to(b.dtype.element_ty)
-                more = within_rank(b_columns + later[:, None], column < end, later[:, None], rank, MAX_RANK)
-                update = tl.dot(tail, more, update, input_precision="ieee")
+        update = expanded(head, partial, live, b_columns, column < end, rank, SLICES, MAX_RANK, SPLITS)
         tl.store(target, (base.to(tl.float32) + update * scale).to(out.dtype.element_ty), live & (column < end))

@@ -59,3 +59,31 @@ PREFILL = Tiles(
     space=_MATRIX_SPACE | {"ROWS": (32, 64, 128), "descriptors": (False, True)},
     cuda={"splits": 2, "DEPTH": 256, "COLUMNS": 128, "repeats": 2, "expand_warps": 4, "descriptors": False},
 )
+
+# The same four, with the activation folded into the expand, which then holds a tile of both gate and up.
+SWIGLU_FUSED = Tiles(
+    "lora.swiglu:fused",
+    {"waves": 2, "DEPTH": 256, "COLUMNS": 128, "num_warps": 8},
+    space={"waves": (1, 2, 4), "DEPTH": (128, 256, 512, 1024), "COLUMNS": (128, 256, 512, 1024), "num_warps": WARPS},
+    dg2={"num_warps": 16},
+    cuda={"waves": 1, "DEPTH": 1024, "COLUMNS": 1024, "num_warps": 16},
+)
+SWIGLU_ROWS = Tiles(
+    "lora.swiglu:rows",
+    {"COLUMNS": 128, "num_warps": 8},
+    space={"COLUMNS": (64, 128, 256, 512), "num_warps": WARPS},
+    cuda={"COLUMNS": 256},
+)
+_SWIGLU_SPACE = {"COLUMNS": (32, 64, 128, 256), "repeats": (1, 2, 4, 8), "num_warps": WARPS}
+SWIGLU_GROUPED = Tiles(
+    "lora.swiglu:grouped",
+    {"RANKS": 16, "COLUMNS": 64, "repeats": 4, "num_warps": 4},
+    space=_SWIGLU_SPACE,
+    cuda={"RANKS": 32, "COLUMNS": 128, "repeats": 1},
+)
+SWIGLU_PREFILL = Tiles(
+    "lora.swiglu:prefill",
+    {"RANKS": 32, "COLUMNS": 64, "repeats": 8, "num_warps": 8},
+    space=_SWIGLU_SPACE,
+    cuda={"RANKS": 64, "COLUMNS": 128, "repeats": 2, "num_warps": 4},
+)

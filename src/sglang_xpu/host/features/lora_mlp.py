@@ -1,0 +1,76 @@
+"""An adapted MLP, with its activation folded into the LoRA update of gate and up."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.layers.activation import SiluAndMul
+from sglang.srt.lora.layers import MergedColumnParallelLinearWithLoRA
+from sglang.srt.runtime_context import get_exec
+from torch import Tensor
+
+from sglang_xpu import providers
+from sglang_xpu.device import planned
+from sglang_xpu.host.lora_backend import XpuLoRABackend
+from sglang_xpu.host.seam import Seam
+
+
+@planned
+def _served() -> Callable[..., Tensor] | None:
+    """The folded op, unless that would pass over whoever was chosen for one of its two parts."""
+    folded, linear, activation = map(providers.choice, ("lora.swiglu", "lora.linear", "activation"))
+    usual = folded.provider == linear.provider == "triton" and activation.provider in ("triton", "sglang")
+    return folded.run if usual else None
+
+
+def _parts(mlp: Any) -> tuple[Any, Any, Any] | None:
+    """The wrapper of gate and up, its base layer and the activation, if we can stand for the three."""
+    layer = mlp.gate_up_proj
+    if type(layer) is not MergedColumnParallelLinearWithLoRA or type(mlp.act_fn) is not SiluAndMul:
+        return None
+    base = layer.base_layer
+    plain = not (base.gather_output or base.skip_bias_add) and get_exec().deterministic.rl_on_policy_target is None
+    ours = isinstance(layer.lora_backend, XpuLoRABackend) and layer.set_lora and layer.use_gate_up_lora
+    return (layer, base, mlp.act_fn) if plain and ours else None
+
+
+def _activated(mlp: Any, x: Tensor) -> Tensor | None:
+    """What the MLP hands to its down projection, or None if SGLang must work that out."""
+    if not hasattr(mlp, "_xpu_parts"):  # layers are wrapped before the first forward pass, and stay so
+        mlp._xpu_parts = _parts(mlp)
+    if mlp._xpu_parts is None:
+        return None
+    layer, base, activation = mlp._xpu_parts
+    watched = layer._forward_hooks or layer._forward_pre_hooks or activation._forward_hooks
+    if watched or not layer.lora_active or (run := _served()) is None:
+        return None
+    product = functools.partial(base.quant_method.apply, base, x, base.bias)
+    return run(product, x, layer.lora_a, layer.lora_b, layer.lora_offsets, layer.lora_backend.routing)
+
+
+def _forward(unfolded: Callable[..., Tensor], mlp: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    inner = _activated(mlp, x)
+    return unfolded(mlp, x, *args, **kwargs) if inner is None else mlp.down_proj(inner)[0]
+
+
+def _forward_with_batch(unfolded: Callable[..., Tensor], mlp: Any, x: Tensor, forward_batch: Any = None) -> Tensor:
+    inner = _activated(mlp, x)
+    return unfolded(mlp, x, forward_batch) if inner is None else mlp.down_proj(inner, forward_batch=forward_batch)[0]
+
+
+SEAMS = tuple(
+    Seam(
+        f"sglang.srt.models.{mlp}.forward",
+        signature,
+        "around",
+        reason="Saves a launch, and half of the bytes that LoRA moves in a prefill.",
+        until="A LoRA back end is told which activation follows a layer.",
+        hook=hook,
+        family="lora.swiglu",
+    )
+    for mlp, signature, hook in (
+        ("llama.LlamaMLP", "self, x, forward_batch", _forward),
+        ("qwen2.Qwen2MLP", "self, x, forward_batch", _forward_with_batch),
+        ("qwen2_moe.Qwen2MoeMLP", "self, x", _forward),
+    )
+)
