@@ -5,10 +5,8 @@ python -m benchmarks.adapter_load
 Both kinds of load take turns in one engine, timed at its API, with the file in the page cache.
 """
 
-import argparse
 import copy
 import dataclasses
-import json
 import statistics
 import tempfile
 import time
@@ -18,7 +16,7 @@ from unittest import mock
 import torch
 from sglang.srt.entrypoints.engine import Engine
 
-from sglang_xpu import device
+from benchmarks import _results
 from sglang_xpu.bench import checkpoints
 from sglang_xpu.ops.models import MODELS
 
@@ -76,8 +74,7 @@ def measure(engine, folder, repeats):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "adapter_load.json")
+    parser = _results.parser(__file__, __doc__)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--repeats", type=int, default=11)
     args = parser.parse_args()
@@ -102,9 +99,7 @@ def main():
             lora_target_modules=["qkv_proj", "o_proj", "gate_up_proj", "down_proj"],
         ) as engine:
             rows = [row for folder in folders for row in measure(engine, folder, args.repeats)]
-    report = json.dumps({"device": device.current().name, "layers": args.layers, "rows": rows}, indent=1)
-    print(report)
-    args.output.write_text(report + "\n")
+    _results.save(args.output, layers=args.layers, rows=_results.shown(rows))
 
 
 if __name__ == "__main__":

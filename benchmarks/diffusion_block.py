@@ -3,12 +3,9 @@
 The baseline is what SGLang runs on an XPU without us or Intel's wheel: its own eager steps, and SDPA.
 """
 
-import argparse
 import contextlib
-import json
 import os
 import tempfile
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -21,7 +18,7 @@ from sglang.multimodal_gen.runtime.platforms.plugins import apply_plugin_hooks
 from sglang.multimodal_gen.runtime.server_args import ServerArgs, set_global_server_args
 from torch.nn.attention import sdpa_kernel
 
-from benchmarks._rig import describe_rig
+from benchmarks import _results
 from benchmarks.diffusion_kernels import HIDDEN, PEERS, ROTARY, ROWS, in_turns, normal
 from sglang_xpu import settings
 from sglang_xpu.host.diffusion.features.attention import Backend
@@ -76,8 +73,7 @@ def measure(rows):
 
 @torch.no_grad()
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "diffusion_block.json")
+    parser = _results.parser(__file__, __doc__)
     parser.add_argument("--rows", type=int, default=ROWS[1])
     args = parser.parse_args()
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", SGLANG_XPU_PROVIDER="triton")
@@ -85,10 +81,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(selfcheck, "ensure"):  # `error` is the check here
         set_global_server_args(ServerArgs(model_path=folder))
         maybe_init_distributed_environment_and_model_parallel(1, 1, distributed_init_method=None)
-        found = describe_rig()
-        found |= measure(args.rows)
-    print(found)
-    args.output.write_text(json.dumps(found, indent=1) + "\n")
+        [found] = _results.shown([measure(args.rows)])
+    _results.save(args.output, **found)
     torch.distributed.destroy_process_group()
 
 

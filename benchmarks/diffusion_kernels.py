@@ -1,16 +1,13 @@
 """Attention and the fusions at MiniMax H3's shapes, in bfloat16: python -m benchmarks.diffusion_kernels"""
 
-import argparse
 import functools
-import json
 import statistics
 import time
-from pathlib import Path
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks._rig import describe_rig
+from benchmarks import _results
 from sglang_xpu import device, ops, settings
 from sglang_xpu.bench import timing
 
@@ -83,25 +80,18 @@ def fusions(heads, rows, limits):
         yield {"op": name, "form": form, "rows": rows, "us": ours * 1e6, "torch_us": eager * 1e6, "of_copy": share}
 
 
-def shown(row):
-    print(row, flush=True)
-    return row
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "diffusion_kernels.json")
+    parser = _results.parser(__file__, __doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=ROWS, help="sequence lengths for attention")
     args = parser.parse_args()
     limits = timing.limits()
-    found = describe_rig()
-    found |= {
-        "copy_bytes_per_second": limits.bytes_per_second,
-        "matmul_tflops": limits.flops_per_second / 1e12,
-        "fusions": [shown(row) for heads in (HEADS, 14) for row in fusions(heads, ROWS[1], limits)],
-        "attention_tflops": [shown(attention(heads, rows)) for rows in args.rows for heads in (14, HEADS)],
-    }
-    args.output.write_text(json.dumps(found, indent=1) + "\n")
+    _results.save(
+        args.output,
+        copy_bytes_per_second=limits.bytes_per_second,
+        matmul_tflops=limits.flops_per_second / 1e12,
+        fusions=_results.shown(row for heads in (HEADS, 14) for row in fusions(heads, ROWS[1], limits)),
+        attention_tflops=_results.shown(attention(heads, rows) for rows in args.rows for heads in (14, HEADS)),
+    )
 
 
 if __name__ == "__main__":

@@ -1,15 +1,12 @@
 """Qwen3.5-4B's decode rate in the real engine, with and without buffering: python -m benchmarks.gdn_serving"""
 
-import argparse
-import json
 import random
 import statistics
 import tempfile
-from pathlib import Path
 
 import transformers
 
-from benchmarks._rig import describe_rig
+from benchmarks import _results
 from sglang_xpu.host.remote_engine import RemoteEngine
 
 PROMPT, NEW, BATCHES = 32, 129, (8, 128)
@@ -45,10 +42,8 @@ OPTIONS = {
 SETUPS = {
     "unbuffered": {},
     "buffered": {"enable_linear_replayssm": True},
-    "buffered, no overlap": {
-        "enable_linear_replayssm": True,
-        "disable_overlap_schedule": True,
-    },  # as beside a radix cache
+    # As it must be beside a radix cache.
+    "buffered, no overlap": {"enable_linear_replayssm": True, "disable_overlap_schedule": True},
 }
 
 
@@ -65,15 +60,11 @@ def rows(engines):
         seconds(engines.values(), batch, 4)
         for name, engine in engines.items():
             decode = statistics.median(seconds([engine], batch, NEW) - seconds([engine], batch, 1) for _ in range(3))
-            row = {"setup": name, "batch": batch, "tokens_per_second": round(batch * (NEW - 1) / decode)}
-            print(row, flush=True)
-            yield row
+            yield {"setup": name, "batch": batch, "tokens_per_second": round(batch * (NEW - 1) / decode)}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "gdn_serving.json")
-    args = parser.parse_args()
+    args = _results.parser(__file__, __doc__).parse_args()
     engines = {name: RemoteEngine(name) for name in SETUPS}
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -82,14 +73,13 @@ def main():
             transformers.Qwen3_5TextConfig(**CONFIG, rope_parameters=rope).save_pretrained(folder)
             for name, engine in engines.items():
                 engine.start(model_path=folder, **OPTIONS | SETUPS[name])
-            measured = list(rows(engines))
+            measured = _results.shown(rows(engines))
         finally:
             for engine in engines.values():
                 engine.stop()
             for engine in engines.values():
                 engine.wait()
-    rig = describe_rig()
-    args.output.write_text(json.dumps(rig | {"rows": measured}, indent=1) + "\n")
+    _results.save(args.output, rows=measured)
 
 
 if __name__ == "__main__":

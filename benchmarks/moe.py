@@ -1,18 +1,16 @@
 """Expert LoRA's align and kernels beside SGLang's, at Qwen3-30B-A3B's shapes: python -m benchmarks.moe"""
 
-import argparse
 import functools
 import itertools
-import json
 import statistics
-from pathlib import Path
 
 import torch
 from sglang.srt.lora import lora_moe_runners as theirs
 
-from benchmarks._rig import describe_rig
+from benchmarks import _results
 from sglang_xpu import device, ops
 from sglang_xpu.bench import timing
+from sglang_xpu.host.peers import expert_lora
 from sglang_xpu.ops.models import MODELS
 from sglang_xpu.ops.spec import Maker
 
@@ -55,7 +53,7 @@ def aligns(routes, seg_indptr, req_to_lora, token_lora_mapping, adapter_enabled)
     return {
         "triton": functools.partial(ALIGN.triton, *ours),
         "torch": functools.partial(ALIGN.torch, *ours),
-        "sglang loop": lambda: theirs._naive_moe_lora_align_block_size(*shared, adapter_enabled, routes.device),
+        "sglang loop": expert_lora.align(*ours),
         "sglang cuda": cuda,
     }
 
@@ -132,16 +130,10 @@ def layer_rows(tokens, limits):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "moe.json")
-    args = parser.parse_args()
-    limits, rows = timing.limits(), []
+    args = _results.parser(__file__, __doc__).parse_args()
+    limits = timing.limits()
     measures = [*map(align_rows, (8, 64, 512, 4096, 40960)), *(layer_rows(n, limits) for n in (8, 512, 4096))]
-    for row in itertools.chain(*measures):
-        print(row, flush=True)
-        rows.append({key: round(value, 1) if isinstance(value, float) else value for key, value in row.items()})
-    rig = describe_rig()
-    args.output.write_text(json.dumps(rig | {"rows": rows}, indent=1) + "\n")
+    _results.save(args.output, rows=_results.shown(itertools.chain(*measures)))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,8 @@
 """The cost of expert LoRA in the real engine, beside SGLang's XPU loop and csgmv: python -m benchmarks.moe_serving"""
 
-import argparse
 import dataclasses
-import json
-from pathlib import Path
 
-from benchmarks._rig import describe_rig
+from benchmarks import _results
 from sglang_xpu.bench import serving
 from sglang_xpu.bench.serving import NO_LORA, Setup
 from sglang_xpu.ops.models import MODELS
@@ -21,15 +18,9 @@ SETUPS = [
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "moe_serving.json")
-    args = parser.parse_args()
-    rows = []
-    for row in serving.measure(MODEL, LAYERS, SETUPS, serving.WORKLOADS[:1], side_by_side=len(SETUPS)):
-        print(row, flush=True)
-        rows.append(dataclasses.asdict(row))
-    rig = describe_rig()
-    args.output.write_text(json.dumps(rig | {"layers": LAYERS, "rows": rows}, indent=1) + "\n")
+    args = _results.parser(__file__, __doc__).parse_args()
+    rows = serving.measure(MODEL, LAYERS, SETUPS, serving.WORKLOADS[:1], side_by_side=len(SETUPS))
+    _results.save(args.output, layers=LAYERS, rows=_results.shown(map(dataclasses.asdict, rows)))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,12 @@
 """What the self-check adds to a first start, with no kernel compiled, and to later ones."""
 
-import argparse
-import json
 import multiprocessing
 import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
-from benchmarks._rig import describe_rig
+from benchmarks import _results
 from sglang_xpu import device, ops
 from sglang_xpu.ops.models import MODELS
 from sglang_xpu.providers import selfcheck
@@ -34,14 +31,10 @@ def measure(model):
 
 def main():
     models = {model.name: model for model in MODELS}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results") / "selfcheck.json")
+    parser = _results.parser(__file__, __doc__)
     parser.add_argument("--models", nargs="+", choices=models, default=["Llama-3.1-8B", "Qwen3.5-4B", "Qwen3-30B-A3B"])
     args = parser.parse_args()
-    rig = describe_rig()
-    report = json.dumps(rig | {"rows": [measure(models[name]) for name in args.models]}, indent=1)
-    print(report)
-    args.output.write_text(report + "\n")
+    _results.save(args.output, rows=_results.shown(measure(models[name]) for name in args.models))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from sglang_xpu.bench import configs
 from sglang_xpu.bench.tuner import Step, Tuner
 from sglang_xpu.cli import main
 from sglang_xpu.ops import launch, tiles
+from sglang_xpu.ops.lora import dispatch, plans
 from sglang_xpu.ops.models import Model
 from sglang_xpu.providers import tuned
 from tests.harness import models
@@ -59,6 +60,34 @@ def test_a_faster_value_that_is_wrong_is_dropped(file):
     with launch.intercept(lambda each: each.constants["ROWS"] == 4 or each.run()):
         assert Tuner(MODEL, file, programs).take(LARGER).startswith("dropped: Mismatch")
     assert tuned.read(file).tiles == {}
+
+
+ADAPTED = dataclasses.replace(MODEL, intermediate=32, lora_rank=4)
+OVERLAP = Step(ops.declared()["lora.linear"], "lora.linear:rows", "overlap", True)
+
+
+def second_stream(gain):
+    """A clock under which the base product takes 100 and LoRA 10 more, less the gain of a second stream."""
+    return lambda calls, graph: 100 + ("routing" in calls[0].keywords) * (10 - gain * plans.limits().overlap)
+
+
+@pytest.fixture
+def one_stream(file):
+    tuned.save(file, tuned.Tuning({OVERLAP.table: {"overlap": False}}))
+    return file
+
+
+@pytest.mark.parametrize("gain", [0, 1])
+def test_the_second_stream_is_judged_by_the_cost_of_lora_alone(gain, one_stream):
+    tuner = Tuner(ADAPTED, one_stream, second_stream(gain))
+    assert tuner.steps()[-1] == OVERLAP
+    assert ("kept" in tuner.take(OVERLAP)) == bool(gain)
+    assert tuned.read(one_stream).tiles == {OVERLAP.table: {"overlap": bool(gain)}}
+
+
+def test_a_second_stream_that_a_graph_does_not_record_is_dropped(one_stream, monkeypatch):
+    monkeypatch.setattr(dispatch, "_side_by_side", lambda aside, base: base())
+    assert Tuner(ADAPTED, one_stream, second_stream(1)).take(OVERLAP).startswith("dropped: Mismatch")
 
 
 def test_an_interruption_loses_nothing_and_a_crash_is_not_repeated(file):

@@ -16,7 +16,7 @@ PAST_CACHE = 256 << 20
 MOST_COPIES = 8
 
 
-class _OnDevice(Maker):
+class OnDevice(Maker):
     """Draws on the device, which is quick. The values are not the reference's, and need not be."""
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None, std: float = 1.0) -> Tensor:
@@ -29,9 +29,9 @@ def timed_cases(op: Op, model: Model) -> list[Case]:
 
 def copies(op: Op, case: Case) -> list[dict[str, Any]]:
     """Several sets of a case's arguments, so that large ones do not stay in the device's cache."""
-    first = case.build(_OnDevice(settings.device_kind(), case.dtype))
+    first = case.build(OnDevice(settings.device_kind(), case.dtype))
     count = min(PAST_CACHE // max(op.work(**first).bytes, 1), MOST_COPIES - 1)
-    return [first, *(case.build(_OnDevice(settings.device_kind(), case.dtype)) for _ in range(count))]
+    return [first, *(case.build(OnDevice(settings.device_kind(), case.dtype)) for _ in range(count))]
 
 
 def calls(run: Callable[..., Any], arguments: list[dict[str, Any]]) -> list[Call]:

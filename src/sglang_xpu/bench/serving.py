@@ -102,6 +102,7 @@ def _write(folder: Path, model: Model, layers: int, workloads: Sequence[Workload
         "max_total_tokens": max(w.requests * (w.prompt + w.new) for w in workloads) * 4 // 3,
         "mem_fraction_static": 0.97,  # the token limit sets the size; this only must not be what limits it
         "grammar_backend": "none",
+        "cuda_graph_bs_decode": sorted({workload.requests for workload in workloads}),
     }
     lora = {
         "lora_paths": [f"{name}={paths[rank]}" for name, rank in adapters.items()],

@@ -14,13 +14,20 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def kernels(rows: Sequence[dict[str, Any]]) -> str:
-    names = list(dict.fromkeys(name for row in rows for name in row["eager"]))
+    """Each mode's cell has the fastest of SGLang's kernels. What failed is listed below the table."""
 
-    def cell(row: dict[str, Any], name: str) -> str:
-        return " / ".join(f"{row[mode][name]:.1f}" for mode in ("eager", "graph") if name in row[mode])
+    def cell(row: dict[str, Any], who: str) -> str:
+        modes = ([time for name, time in row[mode].items() if name.startswith(who)] for mode in ("eager", "graph"))
+        return " / ".join(f"{min(times):.1f}" for times in modes if times)
 
-    lines = ([row["op"], row["case"], *(cell(row, name) for name in names), f"{row['floor']:.1f}"] for row in rows)
-    return table(["op", "case", *names, "floor"], lines)
+    def line(row: dict[str, Any]) -> list[str]:
+        peer = min((name for name in row["eager"] if name.startswith("sglang")), key=row["eager"].get, default="")
+        times = (cell(row, who) for who in ("ours", "torch", "sglang"))
+        return [row["op"], row["case"], *times, peer.removeprefix("sglang "), f"{row['floor']:.1f}"]
+
+    failures = [f"\n{r['op']} [{r['case']}] failed in {who}: {why}" for r in rows for who, why in r["failed"].items()]
+    head = ["op", "case", "ours", "torch", "SGLang", "SGLang's fastest eager kernel", "floor"]
+    return "\n".join([table(head, map(line, rows)), *failures])
 
 
 def costs(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -5,13 +5,15 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from sglang_xpu import device, settings
 from sglang_xpu.ops.spec import Work
 
-Call = Callable[[], object]
+Call = Callable[[], Any]
+Clock = Callable[[Sequence[Call], bool], float]  # as `seconds`
 
 
 def seconds(calls: Sequence[Call], graph: bool = False, budget: float = 0.02) -> float:
@@ -26,7 +28,7 @@ def seconds(calls: Sequence[Call], graph: bool = False, budget: float = 0.02) ->
             call()
 
     run()
-    replay = _captured(run) if graph else run
+    replay = captured(run) if graph else run
 
     def timed(repeats: int) -> float:
         gpu.synchronize()
@@ -41,7 +43,8 @@ def seconds(calls: Sequence[Call], graph: bool = False, budget: float = 0.02) ->
     return statistics.median(timed(repeats) for _ in range(5)) / len(calls)
 
 
-def _captured(run: Call) -> Call:
+def captured(run: Call) -> Call:
+    """What replays `run` from a graph."""
     gpu = device.module()
     graph = getattr(gpu, f"{settings.device_kind().upper()}Graph")()
     # Not `gpu.graph`, which collects garbage and empties the allocator's cache each time.

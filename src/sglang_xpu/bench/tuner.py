@@ -2,21 +2,21 @@
 
 import itertools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sglang_xpu import device, ops, providers, settings
-from sglang_xpu.bench import inputs, timing
+from sglang_xpu.bench import inputs, overlap, timing
 from sglang_xpu.ops import launch, tiles
 from sglang_xpu.ops.compare import compare
 from sglang_xpu.ops.models import Model
 from sglang_xpu.ops.spec import Case, Maker, Op
 from sglang_xpu.providers import tuned
+from sglang_xpu.providers.selfcheck.trial import brief
 
 WORTHWHILE = 0.97  # a smaller gain may be noise
-
-Clock = Callable[[Sequence[timing.Call], bool], float]
+OVERLAP = "overlap"  # the one value that changes no launch, only its stream
 
 
 class Step(NamedTuple):
@@ -32,7 +32,7 @@ class Step(NamedTuple):
 
 
 class Tuner:
-    def __init__(self, model: Model, file: Path, clock: Clock = timing.seconds) -> None:
+    def __init__(self, model: Model, file: Path, clock: timing.Clock = timing.seconds) -> None:
         self.model, self.file, self.clock = model, file, clock
         self.tuning = tuned.read(file) if file.exists() else tuned.Tuning()
         self._times: dict[tuple[Any, ...], float] = {}
@@ -47,6 +47,7 @@ class Tuner:
             if (op := used.get(table.name.partition(":")[0])) and not op.declines(device.current())
         ]
         every = [*filter(None, itertools.chain(*itertools.zip_longest(*turns))), *map(Step, used.values())]
+        every.sort(key=lambda step: step.name == OVERLAP)  # a capture that fails may spoil the process
         return [step for step in every if str(step) not in self.tuning.tried]
 
     def take(self, step: Step) -> str:
@@ -55,18 +56,39 @@ class Tuner:
         tuned.save(self.file, self.tuning)
         try:
             with tiles.trying(self.tuning.tiles):
+                if step.name == OVERLAP:
+                    return self._try_overlap(step)
                 return self._try_value(step) if step.table else self._try_providers(step.op)
         except KeyboardInterrupt:
             self.tuning.tried.pop()
             raise
         except Exception as error:
-            return f"dropped: {type(error).__name__}: {' '.join(str(error).split())[-160:]}"
+            return f"dropped: {brief(error)}"
         finally:
             tuned.save(self.file, self.tuning)
 
+    def _change(self, step: Step) -> dict[str, dict[str, Any]]:
+        return {step.table: self.tuning.tiles.get(step.table, {}) | {step.name: step.value}}
+
+    def _try_overlap(self, step: Step) -> str:
+        if tiles.TABLES[step.table].pick()[step.name] == step.value:
+            return "no change"
+        block, change, pairs = overlap.Block(self.model), self._change(step), []
+        for _ in range(3):
+            before = block.added(self.clock)
+            with tiles.trying(change):
+                pairs.append((before, block.added(self.clock)))
+        now, changed = (min(times) * 1e6 for times in zip(*pairs, strict=True))
+        outcome = f"LoRA adds {changed:.1f} us to a layer, beside {now:.1f}"
+        if any(after > WORTHWHILE * before for before, after in pairs):
+            return outcome
+        with tiles.trying(change):
+            block.check()
+        self.tuning.tiles |= change
+        return f"{outcome}: kept"
+
     def _try_value(self, step: Step) -> str:
-        op, cases = step.op, inputs.timed_cases(step.op, self.model)
-        change = {step.table: self.tuning.tiles.get(step.table, {}) | {step.name: step.value}}
+        op, cases, change = step.op, inputs.timed_cases(step.op, self.model), self._change(step)
         before = [_launches(op, case) for case in cases]
         with tiles.trying(change):
             changed = [case for case, old in zip(cases, before, strict=True) if _launches(op, case) != old]
@@ -86,7 +108,7 @@ class Tuner:
     def _try_providers(self, op: Op) -> str:
         """By eager time, the host's share included, since that is what most servers run."""
         times: dict[str, float] = {}
-        runs = {offer.provider: offer.run for offer in providers.offers(op.name) if offer.run and not offer.declined}
+        runs = providers.runnable(op.name)
         for provider, run in runs.items():
             sets = (inputs.copies(op, case) for case in inputs.timed_cases(op, self.model))
             times[provider] = statistics.geometric_mean(self.clock(inputs.calls(run, each), False) for each in sets)

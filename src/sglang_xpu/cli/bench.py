@@ -15,7 +15,7 @@ from typing import Any
 from sglang_xpu import device, host
 from sglang_xpu.bench import kernels, serving, tables, timing
 from sglang_xpu.cli import Stop, _measuring, _packages
-from sglang_xpu.ops.models import Model
+from sglang_xpu.ops.models import MODELS, Model
 from sglang_xpu.providers import tuned
 
 FORMAT = 1
@@ -38,9 +38,9 @@ def run(args: argparse.Namespace) -> int:
     model, limits = _measuring.model(args), timing.limits()
     device.module().empty_cache()
     tuned.apply(model)
-    rows = []
+    models, rows = [model] if args.model else [model, *MODELS], []
     with _output_to_stderr():
-        for row in _serve(model, args.graphs) if args.serve else kernels.measure(model, limits, args.graphs):
+        for row in _serve(model, args.graphs) if args.serve else kernels.measure(models, limits, args.graphs):
             rows.append(dataclasses.asdict(row))
             print(*(value for value in rows[-1].values() if isinstance(value, str)), file=sys.stderr)
     gpu, versions = device.current(), _packages.versions()

@@ -65,6 +65,15 @@ def offers(name: str) -> list[Offer]:
     return sorted(found, key=lambda offer: (offer.provider != _preferred.get(name), -offer.priority))
 
 
+def preferred(op: str) -> str | None:
+    return _preferred.get(op)
+
+
+def runnable(name: str) -> dict[str, Callable[..., Any]]:
+    """The implementations of an op that can run here, by provider, the best first."""
+    return {offer.provider: offer.run for offer in offers(name) if offer.run and not offer.declined}
+
+
 def by_hand(name: str) -> str | None:
     """The provider that SGLANG_XPU_PROVIDER names for an op or family."""
     chosen = settings.providers()

@@ -29,12 +29,11 @@ ROUNDS = 3
 def prefer_fastest(name: str, model: Model) -> bool:
     """Whether that changed who serves the op. Only the first model to ask in a process has a say."""
     op, before = ops.declared()[name], providers.choice(name)
-    runs = {offer.provider: offer.run for offer in providers.offers(name) if offer.run and not offer.declined}
-    if len(runs) < 2 or providers.by_hand(name) or before.why == "measured fastest" or _interpreted():
+    runs = providers.runnable(name)
+    if len(runs) < 2 or providers.by_hand(name) or providers.preferred(name) == before.provider or _interpreted():
         return False
     case = next(iter((op.timed or op.shapes)(model)))
-    checked = Saved().path  # its name stands for the GPU, the driver and the versions
-    path = checked.with_name(f"fastest-{name}-{checked.name.partition('-')[2]}")
+    path = settings.cache_dir() / f"fastest-{name}-{Saved().key}.json"
     winners = _read(path)
     if winners.get(case.name) not in runs:
         taken = _seconds(runs, case)

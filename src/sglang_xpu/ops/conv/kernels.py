@@ -53,14 +53,30 @@ def conv_decode(
 
 
 @triton.jit
-def _at(
-    x: tl.tensor, history: tl.tensor, position: tl.tensor, inside: tl.tensor, resumes: tl.tensor, stride: tl.tensor
-) -> tl.tensor:
-    """A sequence's tokens by position. `history` points past its end, where the negative ones count back from."""
+def _at(x: tl.tensor, history: tl.tensor, position: tl.tensor, inside: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """A sequence's tokens by position. Any `history` points past its end, where the negative ones count back from."""
     values = tl.load(x + position.to(tl.int64) * stride, inside & (position >= 0), 0.0).to(tl.float32)
-    if resumes:
+    if history is not None:
         values += tl.load(history + position, inside & (position < 0), 0.0).to(tl.float32)
     return values
+
+
+@triton.jit
+def _weighted(
+    x: tl.tensor,
+    history: tl.tensor,
+    weight: tl.tensor,
+    position: tl.tensor,
+    live: tl.tensor,
+    within: tl.tensor,
+    stride: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    y = tl.zeros((position.shape[0], x.shape[1]), tl.float32)
+    for tap in tl.static_range(WIDTH):
+        weights = tl.load(weight + tap, within, 0.0).to(tl.float32)
+        y += weights * _at(x, history, position + (tap - WIDTH + 1), live & within, stride)
+    return y
 
 
 @kernel
@@ -91,19 +107,24 @@ def conv_prefill(
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     position, slot = offset + tl.arange(0, TOKENS)[:, None], tl.load(slots + sequence).to(tl.int64)
     saves, within = (offset == 0) & (slot >= 0), channel < CHANNELS
-    resumes, inside = saves & (tl.load(resumed + sequence) != 0), within & (position < length)
-    source, history = x + first.to(tl.int64) * token_stride + channel, pool + slot * pitch + (channel + 1) * (WIDTH - 1)
-    y = tl.zeros((TOKENS, BLOCK), tl.float32)
-    for tap in tl.static_range(WIDTH):
-        weights = tl.load(weight + channel * WIDTH + tap, within, 0.0).to(tl.float32)
-        y += weights * _at(source, history, position + (tap - WIDTH + 1), inside, resumes, token_stride)
-    y = activate(y, bias, channel, within, SILU)
-    tl.store(out + (first + position).to(tl.int64) * CHANNELS + channel, y.to(out.dtype.element_ty), inside)
+    resumes = saves & (tl.load(resumed + sequence) != 0)
+    x, out = x + first.to(tl.int64) * token_stride + channel, out + first.to(tl.int64) * CHANNELS + channel
+    weight += channel * WIDTH
+    # The few tokens that need the history get a small tile of their own: gathering it costs many registers.
+    live = (position < length) & (position >= tl.where(resumes, WIDTH - 1, 0))
+    y = activate(_weighted(x, None, weight, position, live, within, token_stride, WIDTH), bias, channel, within, SILU)
+    tl.store(out + position.to(tl.int64) * CHANNELS, y.to(out.dtype.element_ty), live & within)
     if saves:
-        back = tl.arange(0, TAPS)[:, None] - (WIDTH - 1)
-        last = _at(source, history, length + back, within & (back < 0), resumes, token_stride)
+        early, history = tl.arange(0, TAPS)[:, None], pool + slot * pitch + (channel + 1) * (WIDTH - 1)
+        back, kept = early - (WIDTH - 1), within & (early < WIDTH - 1)
+        if resumes:
+            due = early < tl.minimum(length, WIDTH - 1)
+            head = _weighted(x, history, weight, early, due, within, token_stride, WIDTH)
+            head = activate(head, bias, channel, within, SILU)
+            tl.store(out + early * CHANNELS, head.to(out.dtype.element_ty), due & within)
+        last = _at(x, history, length + back, kept & (resumes | (length + back >= 0)), token_stride)
         tl.debug_barrier()
-        tl.store(history + back, last.to(pool.dtype.element_ty), within & (back < 0))
+        tl.store(history + back, last.to(pool.dtype.element_ty), kept)
 
 
 @planned

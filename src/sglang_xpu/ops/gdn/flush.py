@@ -11,8 +11,8 @@ from sglang_xpu.ops.tiles import Tiles, cdiv, next_power_of_2
 
 TILES = Tiles(
     "gdn.buffered:flush",
-    {"ROWS": 16, "UNROLL": 2, "num_warps": 8},
-    {"ROWS": (8, 16, 32), "UNROLL": (1, 2, 4, 8), "num_warps": (1, 2, 4, 8)},
+    {"ROWS": 16, "BLOCKS": 1, "UNROLL": 2, "num_warps": 8},
+    {"ROWS": (8, 16, 32), "BLOCKS": (1, 2, 4), "UNROLL": (1, 2, 4, 8), "num_warps": (1, 2, 4, 8)},
     dg2={"warp_size": 16},
     cuda={"ROWS": 8, "UNROLL": 8, "num_warps": 1},
 )
@@ -43,11 +43,11 @@ def gdn_flush(
     LENGTH: tl.constexpr,
     ENTRIES: tl.constexpr,
     ROWS: tl.constexpr,
+    BLOCKS: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
-    """S <- exp(g_j) S + d_j k_j^T for each entry j up to the cursor's. A program owns ROWS rows of one head's state."""
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
-    inside = (row < VALUE_SIZE)[:, None] & (column < KEY_SIZE)[None, :]
+    """S <- exp(g_j) S + d_j k_j^T for each entry j up to the cursor's. A program owns BLOCKS * ROWS rows of a head."""
+    first_rows, column = tl.program_id(0) * (BLOCKS * ROWS) + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     head, token = tl.program_id(1), tl.program_id(2) // HANDS * BATCH + tl.arange(0, BATCH)
     all_slots, all_cursors = tl.load(slots + token, token < tokens, -1), tl.load(cursors + token, token < tokens, 0)
     due = all_cursors == LENGTH - 1
@@ -58,20 +58,25 @@ def gdn_flush(
     for turn in range(tl.program_id(2) % HANDS + 1, tl.max(rank) + 1, HANDS):
         slot = tl.sum(tl.where(rank == turn, all_slots, 0)).to(tl.int64)
         cursor = tl.sum(tl.where(rank == turn, all_cursors, 0)).to(tl.int32)
-        tile = pool + slot * pool_pitch + ((head * VALUE_SIZE + row)[:, None] * KEY_SIZE + column[None, :])
+        states = pool + slot * pool_pitch + (head * (VALUE_SIZE * KEY_SIZE) + column[None, :])
         own_deltas = deltas + slot * deltas_pitch + head * (LENGTH * VALUE_SIZE)
         own_keys = keys + slot * keys_pitch + head // GROUP * (LENGTH * KEY_SIZE)
         own_decays = decays + slot * decays_pitch + head * LENGTH
-        # Newest first, so that each entry's own decay is a running sum and the state is scaled only once.
-        state, since = load(tile, inside) * tl.exp(tl.sum(load(own_decays + entries, entries <= cursor))), 0.0
-        for first in range(0, cursor + 1, UNROLL):
-            for offset in tl.static_range(UNROLL):  # so that several entries' loads travel together
-                entry = cursor - first - offset
-                delta = load(own_deltas + entry * VALUE_SIZE + row, (row < VALUE_SIZE) & (entry >= 0))
-                key = load(own_keys + entry * KEY_SIZE + column, (column < KEY_SIZE) & (entry >= 0))
-                state += delta[:, None] * (key * tl.exp(since))[None, :]
-                since += load(own_decays + entry, entry >= 0)
-        store(tile, state, inside)
+        logs = load(own_decays + entries, entries <= cursor)
+        for block in range(BLOCKS):
+            row = first_rows + block * ROWS
+            tile, inside = states + row[:, None] * KEY_SIZE, (row < VALUE_SIZE)[:, None] & (column < KEY_SIZE)[None, :]
+            # The updates are summed while the state travels; newest first, so that each one's decay is a running sum.
+            state, since = load(tile, inside), 0.0
+            total = tl.zeros_like(state)
+            for first in range(0, cursor + 1, UNROLL):
+                for offset in tl.static_range(UNROLL):  # so that several entries' loads travel together
+                    entry = cursor - first - offset
+                    delta = load(own_deltas + entry * VALUE_SIZE + row, (row < VALUE_SIZE) & (entry >= 0))
+                    key = load(own_keys + entry * KEY_SIZE + column, (column < KEY_SIZE) & (entry >= 0))
+                    total += delta[:, None] * (key * tl.exp(since))[None, :]
+                    since += load(own_decays + entry, entry >= 0)
+            store(tile, state * tl.exp(tl.sum(logs)) + total, inside)
 
 
 @planned
@@ -79,7 +84,9 @@ def _plan(key_heads: int, state: tuple[int, ...], length: int) -> tuple[Binding,
     tiles, shape = TILES.pick(), sizes(key_heads, *state)
     del shape["KEY_HEADS"]
     ring = {"LENGTH": length, "ENTRIES": next_power_of_2(length)}
-    return gdn_flush.bind(**shape, BATCH=BATCH, HANDS=HANDS, **ring, **tiles), cdiv(state[1], tiles["ROWS"])
+    return gdn_flush.bind(**shape, BATCH=BATCH, HANDS=HANDS, **ring, **tiles), cdiv(
+        state[1], tiles["ROWS"] * tiles["BLOCKS"]
+    )
 
 
 def flush(pool: Tensor, slots: Tensor, ring: Ring) -> None:

@@ -8,9 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sglang_xpu import device
 from sglang_xpu.device import planned
 from sglang_xpu.ops.conv.window import convolve, shift
 from sglang_xpu.ops.conv.window import sizes as conv_sizes
+from sglang_xpu.ops.gdn import spread
 from sglang_xpu.ops.gdn.buffered import advance_buffered, meet_keys, ring_arguments
 from sglang_xpu.ops.gdn.flush import flush
 from sglang_xpu.ops.gdn.layout import Ring, pitch, sizes
@@ -153,8 +155,8 @@ def gdn_step(
 
 
 @planned
-def _plan(layout: tuple[tuple[int, ...], ...], length: int) -> tuple[Binding, int, int]:
-    """The launch, the key heads and the output's width. Keyed on the layout, so that it is checked only once."""
+def _plan(layout: tuple[tuple[int, ...], ...], length: int) -> tuple[Binding, int, int, int]:
+    """The launch, the key heads, the output's width and the most tokens to spread. It checks a layout only once."""
     (_, heads, value_size, key_size), pool_strides, weight, weight_strides, conv_strides = layout
     if pool_strides[1:] != (value_size * key_size, key_size, 1) or conv_strides[1:] != (weight[1] - 1, 1):
         raise ValueError(f"A slot must be contiguous, but the pools' strides are {pool_strides} and {conv_strides}.")
@@ -170,7 +172,7 @@ def _plan(layout: tuple[tuple[int, ...], ...], length: int) -> tuple[Binding, in
         ENTRIES=next_power_of_2(length),
         **tiles | {"ROWS": min(tiles["ROWS"], size)},
     )
-    return launch, key_heads, heads * value_size
+    return launch, key_heads, heads * value_size, 0 if length else device.current().cores // (4 * key_heads)
 
 
 _NO_RING = (None,) * 7
@@ -191,9 +193,12 @@ def step(
 ) -> Tensor:
     pool_strides, conv_strides, tokens = pool.stride(), conv_pool.stride(), qkvz.shape[0]
     layout = pool.shape, pool_strides, conv_weight.shape, conv_weight.stride(), conv_strides
-    launch, key_heads, width = _plan(layout, 0 if ring is None else ring.decays.shape[2])
+    launch, key_heads, width, few = _plan(layout, 0 if ring is None else ring.decays.shape[2])
     out = qkvz.new_empty((tokens, width))
     tensors = qkvz, ba, conv_pool, conv_weight, log_rate, bias, norm_weight, pool, one_each(slots, tokens), out
+    if tokens <= few:
+        spread.step(*tensors, eps, key_heads)
+        return out
     buffers = _NO_RING if ring is None else ring_arguments(ring)
     launch((key_heads, tokens), *tensors, *buffers, pitch(qkvz), conv_strides[0], pool_strides[0], pitch(ba), eps)
     if ring is not None:

@@ -17,11 +17,12 @@ FUSED = Tiles(
 )
 
 # Two short launches, for graphs of up to `tokens` rows. With `overlap`, the first runs beside the base product.
-# It is off on Intel, where we have no evidence that a graph may be captured on two streams.
+# On Intel we have no evidence that a graph may be captured on two streams, so it is off until `tune` has shown that.
 ROWS = Tiles(
     "lora.linear:rows",
     {"tokens": 16, "overlap": False, "RANKS": 4, "DEPTH": 512, "shrink_warps": 4, "COLUMNS": 128, "expand_warps": 4},
     space={
+        "overlap": (False, True),
         "RANKS": (2, 4, 8, 16),
         "DEPTH": (256, 512, 1024, 2048, 4096),
         "shrink_warps": WARPS,
@@ -29,7 +30,7 @@ ROWS = Tiles(
         "expand_warps": WARPS,
     },
     dg2={"shrink_warps": 8, "expand_warps": 8},
-    cuda={"tokens": 8, "overlap": True, "DEPTH": 4096, "shrink_warps": 16, "COLUMNS": 256, "expand_warps": 8},
+    cuda={"tokens": 8, "overlap": True, "DEPTH": 4096, "shrink_warps": 16, "expand_warps": 8},
 )
 
 # The matrix kernels. The input is cut in `splits`, and a program of the expand writes `repeats` tiles.
@@ -72,18 +73,18 @@ SWIGLU_ROWS = Tiles(
     "lora.swiglu:rows",
     {"COLUMNS": 128, "num_warps": 8},
     space={"COLUMNS": (64, 128, 256, 512), "num_warps": WARPS},
-    cuda={"COLUMNS": 256},
+    cuda={"num_warps": 4},
 )
 _SWIGLU_SPACE = {"COLUMNS": (32, 64, 128, 256), "repeats": (1, 2, 4, 8), "num_warps": WARPS}
 SWIGLU_GROUPED = Tiles(
     "lora.swiglu:grouped",
     {"RANKS": 16, "COLUMNS": 64, "repeats": 4, "num_warps": 4},
     space=_SWIGLU_SPACE,
-    cuda={"RANKS": 32, "COLUMNS": 128, "repeats": 1},
+    cuda={"RANKS": 32, "repeats": 1},
 )
 SWIGLU_PREFILL = Tiles(
     "lora.swiglu:prefill",
     {"RANKS": 32, "COLUMNS": 64, "repeats": 8, "num_warps": 8},
     space=_SWIGLU_SPACE,
-    cuda={"RANKS": 64, "COLUMNS": 128, "repeats": 2, "num_warps": 4},
+    cuda={"RANKS": 64, "COLUMNS": 128, "repeats": 4, "num_warps": 4},
 )

@@ -13,7 +13,7 @@ from sglang_xpu import device, settings
 from sglang_xpu.ops import launch, tiles
 from sglang_xpu.ops.compare import Mismatch, compare
 from sglang_xpu.ops.spec import Maker
-from sglang_xpu.providers.selfcheck.trial import Entry, Outcome, Trial
+from sglang_xpu.providers.selfcheck.trial import Entry, Outcome, Trial, brief
 
 
 def main(parent: Connection) -> None:
@@ -29,7 +29,7 @@ def main(parent: Connection) -> None:
         for entry in suite():
             entries.setdefault(entry.trial, []).append(entry)
     except Exception as error:
-        parent.send(_brief(error))
+        parent.send(brief(error))
         return
     parent.send(list(entries))
     while True:
@@ -52,9 +52,9 @@ def _attempt(entries: list[Entry], ordinary: bool) -> Outcome:
     except Mismatch as error:
         return Outcome(f"it is wrong: {error}")
     except (torch.OutOfMemoryError, MemoryError, OSError) as error:
-        return Outcome(f"it could not be checked: {_brief(error)}", lasting=False)
+        return Outcome(f"it could not be checked: {brief(error)}", lasting=False)
     except Exception as error:
-        return Outcome(f"it raised {_brief(error)}")
+        return Outcome(f"it raised {brief(error)}")
     return Outcome(error=max(errors))
 
 
@@ -69,12 +69,6 @@ def _device_works() -> bool:
     except Exception:
         return False
     return True
-
-
-def _brief(error: BaseException) -> str:
-    """One line. Triton's errors quote the kernel's source first, and give the cause last."""
-    text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text if len(text) < 500 else f'{text[:150]} ... {text[-350:]}'}"
 
 
 if __name__ == "__main__":

@@ -42,8 +42,8 @@ def circumstances() -> dict[str, Any]:
 class Saved:
     def __init__(self) -> None:
         self._head = {"format": FORMAT, "circumstances": circumstances()}
-        key = hashlib.sha256(json.dumps(self._head, sort_keys=True).encode()).hexdigest()[:16]
-        self.path = settings.cache_dir() / f"selfcheck-{key}.json"
+        self.key = hashlib.sha256(json.dumps(self._head, sort_keys=True).encode()).hexdigest()[:16]
+        self.path = settings.cache_dir() / f"selfcheck-{self.key}.json"
 
     def read(self, quietly: bool = False) -> Failures:
         try:

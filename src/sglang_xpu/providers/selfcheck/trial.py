@@ -44,6 +44,11 @@ def cases_of(op: Op, models: Iterable[Model], edges: bool) -> list[Case]:
 def offered(models: tuple[Model, ...], edges: bool = False) -> Iterator[Entry]:
     """Every implementation on offer here, at these models' shapes."""
     for op in ops.declared().values():
-        for offer in providers.offers(op.name):
-            if offer.run and not offer.declined:
-                yield from (Entry(op, offer.provider, offer.run, case) for case in cases_of(op, models, edges))
+        for provider, run in providers.runnable(op.name).items():
+            yield from (Entry(op, provider, run, case) for case in cases_of(op, models, edges))
+
+
+def brief(error: BaseException) -> str:
+    """One line. Triton's errors quote the kernel's source first, and give the cause last."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text if len(text) < 500 else f'{text[:150]} ... {text[-350:]}'}"

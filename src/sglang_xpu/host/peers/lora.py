@@ -1,24 +1,23 @@
-"""SGLang's own kernels behind our ops' arguments, to be timed beside them."""
+"""SGLang's LoRA back ends."""
 
-import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import sgl_kernel
 import torch
 from sglang.srt.lora.backend.lora_registry import get_backend_from_name
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from torch import Tensor
 
 from sglang_xpu.host import stand_in
+from sglang_xpu.host.peers import Call, Peer
 from sglang_xpu.ops.lora.routing import Routing
 
-Call = Callable[[], object]
-Peer = Callable[..., Call]  # takes an op's arguments, prepares as the engine would, and returns the call to time
 
-
-def _lora(
+def _linear(
     backend_name: str,
     base: Callable[[], Tensor],
     x: Tensor,
@@ -52,31 +51,18 @@ def _lora(
     return lambda: backend.run_qkv_lora(x, a, b, max_qkv_out_dim=widest, n_slices=len(edges) - 1, **shared)
 
 
-def _from_wheel() -> dict[str, Peer]:
-    import sgl_kernel as wheel
+def _swiglu(backend_name: str, **arguments: Any) -> Call:
+    """The activation is Intel's with the wheel, and otherwise ours."""
+    linear, x, width = _linear(backend_name, **arguments), arguments["x"], arguments["edges"][1]
 
-    def rms(x: Tensor, weight: Tensor, eps: float, shift: float) -> Call:
-        return functools.partial(wheel.gemma_rmsnorm if shift else wheel.rmsnorm, x, weight, eps)
+    def swiglu() -> Tensor:
+        sgl_kernel.silu_and_mul(linear(), out := x.new_empty(len(x), width))
+        return out
 
-    def add_rms(x: Tensor, residual: Tensor, weight: Tensor, eps: float, shift: float) -> Call:
-        norm = wheel.gemma_fused_add_rmsnorm if shift else wheel.fused_add_rmsnorm
-        return functools.partial(norm, x, residual, weight, eps)
-
-    def store(**tensors: Any) -> Call:
-        return functools.partial(wheel.store_cache_xpu, *map(tensors.get, ("k", "v", "k_cache", "v_cache", "slots")))
-
-    return {
-        "norm.rms": rms,
-        "norm.add_rms": add_rms,
-        "activation": lambda x, out, function: functools.partial(getattr(wheel, f"{function}_and_mul"), x, out),
-        "kv_cache": store,
-        "lora.linear": functools.partial(_lora, "intel_xpu"),
-    }
+    return swiglu
 
 
-def of(op: str) -> dict[str, Peer]:
-    """By SGLang's name for the back end."""
-    peers: dict[str, Peer] = {"triton": functools.partial(_lora, "triton")} if op == "lora.linear" else {}
-    if not stand_in.installed() and (intel := _from_wheel().get(op)):
-        peers["intel_xpu"] = intel
-    return peers
+def peers() -> Iterator[Peer]:
+    for name in "triton", *["intel_xpu"] * (not stand_in.installed()):
+        yield Peer("lora.linear", name, partial(_linear, name))
+        yield Peer("lora.swiglu", name, partial(_swiglu, name))

@@ -1,0 +1,49 @@
+"""Whether LoRA's shrink may run on a second stream in a graph. That shows only beside a real base product."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from sglang_xpu import settings
+from sglang_xpu.bench import inputs, timing
+from sglang_xpu.ops.compare import TOLERANCE, distance
+from sglang_xpu.ops.lora import cases, dispatch
+from sglang_xpu.ops.models import Model
+
+REQUESTS = 8
+
+
+class Block:
+    """A model's adapted layers with their base weights, for a small decode batch."""
+
+    def __init__(self, model: Model) -> None:
+        make, ranks = inputs.OnDevice(settings.device_kind(), model.dtype), (model.lora_rank,) * 4
+        self.layers: list[dict[str, Any]] = []
+        for width, widths in cases.layers(model):
+            layer = cases.linear(make, width, widths, model.lora_rank, ranks, (REQUESTS, 1), graph=True)
+            weight = make.normal(sum(widths), width, std=width**-0.5)
+            self.layers.append(layer | {"base": partial(F.linear, layer["x"], weight)})
+
+    def added(self, clock: timing.Clock) -> float:
+        """The seconds that LoRA adds to a layer in a graph, under the present tiles."""
+        bare = [layer["base"] for layer in self.layers]
+        return clock(inputs.calls(dispatch.linear, self.layers), True) - clock(bare, True)
+
+    def check(self) -> None:
+        """Raises Mismatch unless replays on new inputs give what eager launches do, which stay on one stream."""
+        outputs: list[Tensor] = []
+        runs: list[Callable[[], Tensor]] = inputs.calls(dispatch.linear, self.layers)
+
+        def run() -> None:
+            outputs[:] = [each() for each in runs]
+
+        replay = timing.captured(run)
+        for _ in range(3):
+            for layer in self.layers:
+                layer["x"].normal_()
+            replay()
+            for got, each in zip(outputs, runs, strict=True):
+                distance(got.cpu(), each().cpu(), TOLERANCE[got.dtype])

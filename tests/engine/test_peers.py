@@ -1,0 +1,104 @@
+"""What `bench` times beside our ops must do the same job."""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+
+from sglang_xpu import host, ops
+from sglang_xpu.bench import kernels, tables, timing
+from sglang_xpu.ops import compare, conv, expert_lora, gdn, lora
+from sglang_xpu.ops.spec import Maker, case
+from tests.harness import rig
+from tests.harness.child import Child
+
+HALF = torch.float16
+LAYER = {"heads": (1, 2), "sizes": (32, 32)}
+POOL = {"inputs": 32, "max_rank": 16, "ranks": (16, 8)}
+EXPERTS = {"tokens": 6, "top_k": 2, "experts": 3}
+CASES = {
+    "lora.linear": [
+        case(lora.cases.linear, HALF, widths=widths, batch=batch, **POOL)
+        for widths, batch in (((32,), (2, 1)), ((32, 16, 16), (2, 3)))
+    ],
+    "lora.swiglu": [case(lora.cases.swiglu, HALF, widths=(32, 32), batch=(2, 1), **POOL)],
+    "gdn.decode": [case(gdn.cases.decode, HALF, slots=2, **LAYER)],
+    "gdn.buffered": [case(gdn.cases.buffered, HALF, slots=2, ring=16, **LAYER)],
+    "gdn.step": [case(gdn.cases.step, HALF, slots=2, ring=ring, **LAYER) for ring in (0, 16)],
+    "gdn.prefill": [case(gdn.cases.prefill, HALF, lengths=(20,), **LAYER)],
+    "conv.decode": [case(conv.cases.decode, HALF, slots=2, channels=32)],
+    "conv.prefill": [case(conv.cases.prefill, HALF, lengths=(9,), channels=32)],
+    "expert_lora.align": [case(expert_lora.build_align, HALF, slots=2, **EXPERTS)],
+    "expert_lora.add": [
+        case(expert_lora.build_add, HALF, ranks=(16, 16), inputs=64, outputs=64, down=down, **EXPERTS)
+        for down in (False, True)
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def child():
+    with Child() as child:
+        yield child
+
+
+def outputs(result, arguments):
+    found = [arguments["out"]] if result is None else result if isinstance(result, tuple) else [result]
+    return [tensor.flatten().cpu() for tensor in found]
+
+
+def check_sglang(name):
+    host.activate()
+    from sglang_xpu.host import peers
+
+    op, checked = ops.declared()[name], set()
+    for one in CASES[name]:
+        given = one.build(Maker("cpu", one.dtype))
+        right = outputs(op.reference(**given), given)
+        for peer in peers.of(name):
+            if call := peer.prepare(**(given := one.build(Maker(rig.DEVICE, one.dtype)))):
+                for got, want in zip(outputs(call(), given), right, strict=True):
+                    compare.distance(got, want, compare.TOLERANCE[torch.bfloat16])  # they round between launches
+                checked.add(peer.name)
+    return checked, {peer.name for peer in peers.of(name)}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_sglang_s_kernels_give_the_op_s_result(name, child):
+    checked, offered = child.call(check_sglang, name)
+    assert offered and checked == offered
+
+
+def check_wheel():
+    host.activate()
+    from sglang_xpu.host.peers import wheel
+
+    def run(name, **given):
+        result = wheel.PREPARE[name](**given)()
+        return None if result is given.get("out") else result
+
+    chosen = [ops.declared()[name] for name in wheel.PREPARE.keys() - CASES.keys()]
+    return {op.name: compare.compare(op, op.edges[0], functools.partial(run, op.name), rig.DEVICE) for op in chosen}
+
+
+def test_the_wheel_is_called_as_sglang_calls_it(child):
+    """The stand-in takes its place: the engine's tests hold that to SGLang's calls."""
+    errors = child.call(check_wheel)
+    assert errors and max(errors.values()) <= 1
+
+
+def report():
+    def fail(**arguments):
+        raise RuntimeError("no such kernel")
+
+    op, [one] = dataclasses.replace(ops.declared()["conv.prefill"], torch=fail), CASES["conv.prefill"]
+    sets, limits = [one.build(Maker(rig.DEVICE, one.dtype))], timing.Limits(1e9, 1e12)
+    row = kernels.compare(op, "short", sets, limits, True, clock=lambda calls, graph: len(calls[0]()) * 1e-6)
+    return tables.kernels([dataclasses.asdict(row)])
+
+
+def test_a_rival_that_fails_costs_only_its_own_cell(child):
+    _, _, row, _, failure = child.call(report).splitlines()
+    assert [cell.strip() for cell in row.split("|")[3:7]] == ["9.0 / 9.0", "", "9.0", "triton"]
+    assert failure == "conv.prefill [short] failed in torch: RuntimeError: no such kernel"
