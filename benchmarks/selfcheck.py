@@ -1,4 +1,4 @@
-"""What the self-check adds to a first start, with no kernel compiled, and to later ones."""
+"""What the self-check and loading the kernels add to a first start, with no kernel compiled, and to later ones."""
 
 import multiprocessing
 import os
@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks import _results
 from sglang_xpu import device, ops
 from sglang_xpu.ops.models import MODELS
-from sglang_xpu.providers import selfcheck
+from sglang_xpu.providers import selfcheck, warm_up
 
 
 def start(model):
@@ -17,6 +17,7 @@ def start(model):
     names = list(ops.declared())
     began = time.perf_counter()
     selfcheck.ensure(model, names)
+    warm_up.load_kernels(model)
     return time.perf_counter() - began
 
 

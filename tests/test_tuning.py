@@ -114,6 +114,15 @@ def test_a_file_of_format_1_opens_and_serves_any_model(encoding, file):
     assert (tiles.adopted(), providers.choice("kv_cache").provider) == (FORMAT_1["tiles"], "torch")
 
 
+def test_a_file_with_the_tiles_of_a_kernel_that_is_gone_opens_whole(file):
+    saved = {"gdn.buffered:flush": {"ROWS": 8, "UNROLL": 4}, "gdn.step:buffered": {"ROWS": 64, "STRIPS": 2}}
+    file.parent.mkdir(parents=True)
+    file.write_text(json.dumps(FORMAT_1 | {"tiles": saved}))
+    assert tuned.read(file).tiles == saved
+    tuned.apply(MODEL)
+    assert tiles.TABLES["gdn.step:buffered"].pick()["ROWS"] == 64
+
+
 @pytest.mark.parametrize(
     "content",
     ["", "[]", *(json.dumps(FORMAT_1 | bad) for bad in ({"format": 2}, {"tiles": {"rope": {"ELEMENTS": 3}}}))],

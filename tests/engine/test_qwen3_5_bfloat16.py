@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 from tests.engine import hybrid
-from tests.engine.test_qwen3_5 import CHAIN, VISION
+from tests.engine.test_qwen3_5 import CHAIN, TREE, VISION
 from tests.harness import reference, serve
 
 SIZES = {"layers": 4, "size": 128}
@@ -44,7 +44,7 @@ def _error(model, image, **options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("drafts", [None, CHAIN], ids=["image", "chain"])
+@pytest.mark.parametrize("drafts", [None, CHAIN, TREE], ids=["image", "chain", "tree"])
 def test_no_further_from_float32_than_sglang(drafts):
     model = hybrid.speculating_model(**SIZES) if drafts else hybrid.vision_model(**SIZES)
     options = {"speculative_algorithm": "NEXTN", **drafts} if drafts else VISION

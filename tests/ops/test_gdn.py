@@ -11,7 +11,6 @@ from sglang_xpu import ops
 from sglang_xpu.ops.compare import TOLERANCE, compare, distance
 from sglang_xpu.ops.conv import cases as conv_cases
 from sglang_xpu.ops.gdn import cases, reference
-from sglang_xpu.ops.gdn.flush import flush
 from sglang_xpu.ops.gdn.layout import Ring
 from sglang_xpu.ops.models import MODELS
 from sglang_xpu.ops.spec import Maker, case
@@ -125,17 +124,27 @@ def test_buffered_decode_through_flushes_is_the_recurrence(device, provider):
     distance(arguments["pool"].cpu(), right["pool"], TOLERANCE[torch.float32])
 
 
-def test_a_flush_of_more_rows_than_one_deal(device):
-    """A ring of two leaves every other row due: several for each program, and one in a second batch of 128."""
-    arguments = cases.buffered(Maker(device, torch.float32), slots=130, ring=2, heads=(1, 1), sizes=(16, 8))
-    ring, before = arguments["ring"], arguments["pool"].cpu().clone()
-    for entries in ring[:3]:
-        entries.nan_to_num_(0.0)
-    flush(arguments["pool"], arguments["slots"], ring)
-    deltas, keys, decays = (x.cpu() for x in ring[:3])
-    want = before * decays[:, :, :1, None].exp() + deltas[:, :, 0, :, None] * keys[:, :, :1]
-    want[1:130:2], want[130] = before[1:130:2], before[130]
-    distance(arguments["pool"].cpu(), want, TOLERANCE[torch.float32])
+def test_due_tokens_go_first_and_none_is_lost(device):
+    """A ring of two leaves every other row due, some in a second stretch of 128, and one of them is padding."""
+    slots = tuple(-1 if token == 4 else token for token in range(131))
+    batch = case(cases.buffered, torch.float32, slots=slots, ring=2, heads=(1, 1), sizes=(16, 8))
+    assert compare(OPS["gdn.buffered"], batch, OPS["gdn.buffered"].triton, device) < 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ring", [0, 16])
+def test_heads_that_share_a_history_never_race(device, ring):
+    """Whichever of a group's programs comes last, a thousand steps from one state all give the same bits."""
+    arguments = cases.step(Maker(device, torch.bfloat16), slots=(2, 0, 1), ring=ring, **QWEN)
+    before = {name: arguments[name].clone() for name in ("pool", "conv_pool")}
+
+    def step():
+        for name, values in before.items():
+            arguments[name].copy_(values)
+        return torch.cat([run("gdn.step", "triton", arguments).flatten(), arguments["conv_pool"].flatten()])
+
+    first = step()
+    assert all(torch.equal(step(), first) for _ in range(1000))
 
 
 @pytest.mark.gpu

@@ -14,7 +14,7 @@ class Tiles:
     """`default` is for bmg. A keyword named after another family holds what differs there.
 
     The name is the op's, with ":part" if the op has several tables. `space` holds the values worth trying in `tune`.
-    Users' tuning files hold these names and values, so none may be taken away.
+    Users' tuning files hold these names and values, so none may be taken away but through `tuned.RETIRED`.
     """
 
     def __init__(

@@ -16,6 +16,7 @@ from sglang_xpu.providers.files import write_json
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+RETIRED = ("gdn.buffered:flush",)  # the tables of kernels that are gone. A file keeps them, and nothing reads them.
 
 
 @dataclass
@@ -45,8 +46,8 @@ def read(file: Path) -> Tuning:
             raise ValueError(f"its format is {content['format']}, and this release reads {FORMAT}")
         tuning = Tuning(dict(content["tiles"]), dict(content["providers"]), list(content["tried"]))
         ops.declared()  # which fills the tables
-        for table, values in tuning.tiles.items():
-            for name, value in values.items():
+        for table in tuning.tiles.keys() - RETIRED:
+            for name, value in tuning.tiles[table].items():
                 if not any(value == ok and type(value) is type(ok) for ok in tiles.TABLES[table].space[name]):
                     raise ValueError(f"{table} cannot have {name} = {value!r}")
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

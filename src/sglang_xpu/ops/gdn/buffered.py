@@ -1,4 +1,4 @@
-"""Decode that only reads the state, and keeps each update in a short ring until a flush writes them all back.
+"""Decode that only reads the state, and keeps each update in a short ring until the token is due to flush.
 
 With S0 in the pool, the state is S = exp(G) S0 + sum_j w_j d_j k_j^T, where G sums the waiting decays and w_j is the
 decay since entry j. S q and S k then follow from S0 q, S0 k and the ring's dot products, and S is never formed.
@@ -11,19 +11,19 @@ import triton.language as tl
 from torch import Tensor
 
 from sglang_xpu.device import planned
-from sglang_xpu.ops.gdn.flush import flush
+from sglang_xpu.ops.gdn.flush import plus_waiting, take_turn
 from sglang_xpu.ops.gdn.layout import Ring, pitch, sizes
-from sglang_xpu.ops.gdn.rule import load, read_token, store, strip_columns, times
+from sglang_xpu.ops.gdn.rule import load, load_rows, pick, read_token, store, strip_columns, times
 from sglang_xpu.ops.launch import Binding, kernel
 from sglang_xpu.ops.sequences import one_each
 from sglang_xpu.ops.tiles import Tiles, next_power_of_2
 
 TILES = Tiles(
     "gdn.buffered",
-    {"ROWS": 16, "STRIPS": 1, "num_warps": 16},
-    {"ROWS": (16, 32, 64, 128), "STRIPS": (1, 2, 4), "num_warps": (2, 4, 8, 16)},
+    {"ROWS": 16, "STRIPS": 1, "UNROLL": 1, "num_warps": 16},
+    {"ROWS": (16, 32, 64, 128), "STRIPS": (1, 2, 4), "UNROLL": (1, 2, 4), "num_warps": (2, 4, 8, 16)},
     dg2={"warp_size": 16},
-    cuda={"ROWS": 32, "STRIPS": 2, "num_warps": 2},
+    cuda={"ROWS": 32, "STRIPS": 4, "UNROLL": 4, "num_warps": 2},
 )
 
 
@@ -47,7 +47,9 @@ def meet_keys(
 @triton.jit
 def advance_buffered(
     state: tl.tensor,
+    ahead: tl.tensor,
     deltas: tl.tensor,
+    keys: tl.tensor,
     decays: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
@@ -57,32 +59,41 @@ def advance_buffered(
     along_q: tl.tensor,
     along_k: tl.tensor,
     cursor: tl.tensor,
+    due: tl.tensor,
     VALUE_SIZE: tl.constexpr,
     KEY_SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    STRIPS: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> tl.tensor:
-    """Gives one value head's output, and appends its update and decay. The cursor of padding is -1."""
+    """Gives one value head's output, and appends its update and decay. `ahead` is the state's first tile."""
     VALUES: tl.constexpr = v.shape[0]
+    ROWS: tl.constexpr = ahead.shape[0]
     BLOCKS: tl.constexpr = VALUES // ROWS
     entry, value = tl.arange(0, along_q.shape[0]), tl.arange(0, VALUES)
-    row, blocks = tl.arange(0, ROWS)[:, None, None], tl.arange(0, BLOCKS)[:, None]
-    column = strip_columns(k.shape[0], STRIPS)
+    blocks, column = tl.arange(0, BLOCKS)[:, None], strip_columns(k.shape[0], ahead.shape[1])
     logs = load(decays + entry, entry < cursor)
     inside = (entry < cursor)[:, None] & (value < VALUE_SIZE)[None, :]
     waiting = load(deltas + entry[:, None] * VALUE_SIZE + value[None, :], inside)
     since = tl.exp(g + tl.sum(tl.where(entry[None, :] > entry[:, None], logs[None, :], 0.0), 1))
     ring_q, ring_k = tl.sum(waiting * (since * along_q)[:, None], 0), tl.sum(waiting * (since * along_k)[:, None], 0)
 
+    decay, wanted = tl.exp(g + tl.sum(logs)), v - ring_k
+
     pool_q, pool_k = tl.zeros((BLOCKS, ROWS), tl.float32), tl.zeros((BLOCKS, ROWS), tl.float32)
     q_strips, k_strips = tl.reshape(q, column.shape), tl.reshape(k, column.shape)
     for block in range(BLOCKS):
-        rows = block * ROWS + row
-        tile = load(state + rows * KEY_SIZE + column, (rows < VALUE_SIZE) & (column < KEY_SIZE) & (cursor >= 0))
-        pool_q = tl.where(blocks == block, times(tile, q_strips)[None, :], pool_q)
-        pool_k = tl.where(blocks == block, times(tile, k_strips)[None, :], pool_k)
-    decay = tl.exp(g + tl.sum(logs))
-    delta = strength * (v - decay * tl.reshape(pool_k, (VALUES,)) - ring_k)
+        row, held = block * ROWS + tl.arange(0, ROWS), times(ahead, k_strips)
+        pool_q = tl.where(blocks == block, times(ahead, q_strips)[None, :], pool_q)
+        pool_k = tl.where(blocks == block, held[None, :], pool_k)
+        if due:
+            newest = strength * (pick(tl.reshape(wanted, (BLOCKS, ROWS)), blocks, block) - decay * held)
+            tile = decay * ahead + newest[:, None, None] * k_strips
+            tile = plus_waiting(tile, deltas, keys, decays, row, column, g, cursor, VALUE_SIZE, KEY_SIZE, UNROLL)
+            at, within = row[:, None, None] * KEY_SIZE + column, (row < VALUE_SIZE)[:, None, None] & (column < KEY_SIZE)
+            store(state + at, tile, within)
+        ahead = load_rows(
+            state, (block + 1) * ROWS, cursor >= 0, VALUE_SIZE, KEY_SIZE, k.shape[0], ROWS, ahead.shape[1]
+        )
+    delta = strength * (wanted - decay * tl.reshape(pool_k, (VALUES,)))
     store(deltas + cursor * VALUE_SIZE + value, delta, (value < VALUE_SIZE) & (cursor >= 0))
     store(decays + cursor, g, cursor >= 0)
     return decay * tl.reshape(pool_q, (VALUES,)) + ring_q + delta * tl.sum(q * k)
@@ -110,6 +121,7 @@ def gdn_buffered(
     keys: tl.tensor,
     decays: tl.tensor,
     cursors: tl.tensor,
+    forced: tl.tensor,
     deltas_pitch: tl.tensor,
     keys_pitch: tl.tensor,
     decays_pitch: tl.tensor,
@@ -123,22 +135,23 @@ def gdn_buffered(
     ENTRIES: tl.constexpr,
     ROWS: tl.constexpr,
     STRIPS: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
     """One token for each sequence. A program owns one value head, and none reads the key that is appended."""
-    head, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    slot, row = tl.load(slots + token).to(tl.int64), tl.arange(0, VALUES)
-    cursor = tl.where(slot >= 0, tl.load(cursors + token).to(tl.int32), -1)
+    token, slot, cursor, due = take_turn(slots, cursors, forced, LENGTH)
+    head, row = tl.program_id(0), tl.arange(0, VALUES)
+    pool += slot * pool_pitch + head * (VALUE_SIZE * KEY_SIZE)
+    ahead = load_rows(pool, 0, slot >= 0, VALUE_SIZE, KEY_SIZE, COLUMNS, ROWS, STRIPS)
     values = load(v + token * v_pitch + head * VALUE_SIZE + row, row < VALUE_SIZE)
     q, k, a, b = q + token * q_pitch, k + token * k_pitch, a + token * a_pitch, b + token * b_pitch
     query, key, g, strength = read_token(q, k, a, b, log_rate, bias, head, GROUP, KEY_SIZE, COLUMNS)
-    pool += slot * pool_pitch + head * (VALUE_SIZE * KEY_SIZE)
     deltas += slot * deltas_pitch + head * (LENGTH * VALUE_SIZE)
     keys += slot * keys_pitch + head // GROUP * (LENGTH * KEY_SIZE)
     decays += slot * decays_pitch + head * LENGTH
     along_q, along_k = meet_keys(keys, cursor, query, key, (slot >= 0) & (head % GROUP == 0), KEY_SIZE, ENTRIES)
     result = advance_buffered(
-        pool, deltas, decays, query, key, values, g, strength, along_q, along_k, cursor,
-        VALUE_SIZE, KEY_SIZE, ROWS, STRIPS,
+        pool, ahead, deltas, keys, decays, query, key, values, g, strength, along_q, along_k, cursor, due,
+        VALUE_SIZE, KEY_SIZE, UNROLL,
     )  # fmt: skip
     store(out + (token * (KEY_HEADS * GROUP) + head) * VALUE_SIZE + row, result, row < VALUE_SIZE)
 
@@ -152,7 +165,7 @@ def _plan(key_heads: int, state: tuple[int, ...], length: int) -> Binding:
 
 
 def ring_arguments(ring: Ring) -> tuple[Any, ...]:
-    return *ring[:4], pitch(ring.deltas), pitch(ring.keys), pitch(ring.decays)
+    return *ring, pitch(ring.deltas), pitch(ring.keys), pitch(ring.decays)
 
 
 def buffered(
@@ -170,5 +183,4 @@ def buffered(
     launch, out = _plan(k.shape[1], pool.shape[1:], ring.decays.shape[2]), v.new_empty(v.shape)
     tensors = q, k, v, a, b, log_rate, bias, pool, one_each(slots, len(v)), out
     launch((v.shape[1], len(v)), *tensors, *map(pitch, (q, k, v, a, b, pool)), *ring_arguments(ring))
-    flush(pool, slots, ring)
     return out

@@ -1,96 +1,53 @@
-"""Writes a ring's updates into the state. It is a launch of its own, as few rows flush and each has much to do."""
+"""Writing a ring's updates back into the state, which a buffered kernel does as it reads the state of a due token."""
 
+import triton
 import triton.language as tl
-from torch import Tensor
 
-from sglang_xpu.device import planned
-from sglang_xpu.ops.gdn.layout import Ring, pitch, sizes
-from sglang_xpu.ops.gdn.rule import load, store
-from sglang_xpu.ops.launch import Binding, kernel
-from sglang_xpu.ops.tiles import Tiles, cdiv, next_power_of_2
-
-TILES = Tiles(
-    "gdn.buffered:flush",
-    {"ROWS": 16, "BLOCKS": 1, "UNROLL": 2, "num_warps": 8},
-    {"ROWS": (8, 16, 32), "BLOCKS": (1, 2, 4), "UNROLL": (1, 2, 4, 8), "num_warps": (1, 2, 4, 8)},
-    dg2={"warp_size": 16},
-    cuda={"ROWS": 8, "UNROLL": 8, "num_warps": 1},
-)
-# Of each BATCH tokens, those that are due are dealt to HANDS programs. One for each token would mostly find no work.
-BATCH, HANDS = 128, 8
+from sglang_xpu.ops.gdn.rule import load
 
 
-@kernel
-def gdn_flush(
-    pool: tl.tensor,
-    slots: tl.tensor,
+@triton.jit
+def take_turn(slots: tl.tensor, cursors: tl.tensor, forced: tl.tensor, LENGTH: tl.constexpr) -> tuple:
+    """The token of this row of the grid, its slot, its cursor (-1 for padding), and whether it is due.
+
+    Those that are due take longer, so they go first in each stretch of 128. Last, they would leave the device idle.
+    """
+    turn, offset = tl.program_id(1) % 128, tl.arange(0, 128)
+    token = tl.program_id(1) - turn + offset
+    inside = token < tl.num_programs(1)
+    slot, cursor = tl.load(slots + token, inside, -1).to(tl.int32), tl.load(cursors + token, inside, 0).to(tl.int32)
+    due = cursor == LENGTH - 1
+    if forced is not None:
+        due |= tl.load(forced + token, inside, 0) != 0
+    due &= slot >= 0
+    before, count = tl.cumsum(due.to(tl.int32), 0), tl.sum(due.to(tl.int32))
+    mine = tl.where(due, before - 1, count + offset - before) == turn
+    # Each sum is an exchange between threads, so the cursor shares the offset's.
+    packed = tl.sum(tl.where(mine, tl.where(slot >= 0, cursor + 1, 0) * 128 + offset, 0))
+    own_token, own_slot = tl.program_id(1) - turn + packed % 128, tl.sum(tl.where(mine, slot, 0))
+    return own_token.to(tl.int64), own_slot.to(tl.int64), packed // 128 - 1, turn < count
+
+
+@triton.jit
+def plus_waiting(
+    tile: tl.tensor,
     deltas: tl.tensor,
     keys: tl.tensor,
     decays: tl.tensor,
-    cursors: tl.tensor,
-    forced: tl.tensor,
-    pool_pitch: tl.tensor,
-    deltas_pitch: tl.tensor,
-    keys_pitch: tl.tensor,
-    decays_pitch: tl.tensor,
-    tokens: tl.int32,
-    BATCH: tl.constexpr,
-    HANDS: tl.constexpr,
-    GROUP: tl.constexpr,
+    row: tl.tensor,
+    column: tl.tensor,
+    since: tl.tensor,
+    cursor: tl.tensor,
     VALUE_SIZE: tl.constexpr,
     KEY_SIZE: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    LENGTH: tl.constexpr,
-    ENTRIES: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCKS: tl.constexpr,
     UNROLL: tl.constexpr,
-) -> None:
-    """S <- exp(g_j) S + d_j k_j^T for each entry j up to the cursor's. A program owns BLOCKS * ROWS rows of a head."""
-    first_rows, column = tl.program_id(0) * (BLOCKS * ROWS) + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
-    head, token = tl.program_id(1), tl.program_id(2) // HANDS * BATCH + tl.arange(0, BATCH)
-    all_slots, all_cursors = tl.load(slots + token, token < tokens, -1), tl.load(cursors + token, token < tokens, 0)
-    due = all_cursors == LENGTH - 1
-    if forced is not None:
-        due |= tl.load(forced + token, token < tokens, 0) != 0
-    due &= all_slots >= 0
-    rank, entries = tl.where(due, tl.cumsum(due.to(tl.int32), 0), 0), tl.arange(0, ENTRIES)
-    for turn in range(tl.program_id(2) % HANDS + 1, tl.max(rank) + 1, HANDS):
-        slot = tl.sum(tl.where(rank == turn, all_slots, 0)).to(tl.int64)
-        cursor = tl.sum(tl.where(rank == turn, all_cursors, 0)).to(tl.int32)
-        states = pool + slot * pool_pitch + (head * (VALUE_SIZE * KEY_SIZE) + column[None, :])
-        own_deltas = deltas + slot * deltas_pitch + head * (LENGTH * VALUE_SIZE)
-        own_keys = keys + slot * keys_pitch + head // GROUP * (LENGTH * KEY_SIZE)
-        own_decays = decays + slot * decays_pitch + head * LENGTH
-        logs = load(own_decays + entries, entries <= cursor)
-        for block in range(BLOCKS):
-            row = first_rows + block * ROWS
-            tile, inside = states + row[:, None] * KEY_SIZE, (row < VALUE_SIZE)[:, None] & (column < KEY_SIZE)[None, :]
-            # The updates are summed while the state travels; newest first, so that each one's decay is a running sum.
-            state, since = load(tile, inside), 0.0
-            total = tl.zeros_like(state)
-            for first in range(0, cursor + 1, UNROLL):
-                for offset in tl.static_range(UNROLL):  # so that several entries' loads travel together
-                    entry = cursor - first - offset
-                    delta = load(own_deltas + entry * VALUE_SIZE + row, (row < VALUE_SIZE) & (entry >= 0))
-                    key = load(own_keys + entry * KEY_SIZE + column, (column < KEY_SIZE) & (entry >= 0))
-                    total += delta[:, None] * (key * tl.exp(since))[None, :]
-                    since += load(own_decays + entry, entry >= 0)
-            store(tile, state * tl.exp(tl.sum(logs)) + total, inside)
-
-
-@planned
-def _plan(key_heads: int, state: tuple[int, ...], length: int) -> tuple[Binding, int]:
-    tiles, shape = TILES.pick(), sizes(key_heads, *state)
-    del shape["KEY_HEADS"]
-    ring = {"LENGTH": length, "ENTRIES": next_power_of_2(length)}
-    return gdn_flush.bind(**shape, BATCH=BATCH, HANDS=HANDS, **ring, **tiles), cdiv(
-        state[1], tiles["ROWS"] * tiles["BLOCKS"]
-    )
-
-
-def flush(pool: Tensor, slots: Tensor, ring: Ring) -> None:
-    """Flushes the rows whose ring is full or whose flush is forced, once this step's entry is in."""
-    launch, blocks = _plan(ring.keys.shape[1], pool.shape[1:], ring.decays.shape[2])
-    grid = blocks, pool.shape[1], cdiv(len(slots), BATCH) * HANDS
-    launch(grid, pool, slots.contiguous(), *ring, *map(pitch, (pool, *ring[:3])), len(slots))
+) -> tl.tensor:
+    """A tile plus sum_j w_j d_j k_j^T. Newest first, so that each entry's decay is a running sum from `since`."""
+    for first in range(0, cursor, UNROLL):
+        for offset in tl.static_range(UNROLL):  # so that several entries' loads travel together
+            entry = cursor - 1 - first - offset
+            delta = load(deltas + entry * VALUE_SIZE + row, (row < VALUE_SIZE) & (entry >= 0))
+            key = load(keys + entry * KEY_SIZE + column, (column < KEY_SIZE) & (entry >= 0))
+            tile += (delta * tl.exp(since))[:, None, None] * key
+            since += load(decays + entry, entry >= 0)
+    return tile

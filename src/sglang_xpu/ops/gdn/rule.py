@@ -50,6 +50,22 @@ def strip_columns(COLUMNS: tl.constexpr, STRIPS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load_rows(
+    state: tl.tensor,
+    first: tl.tensor,
+    real: tl.tensor,
+    VALUE_SIZE: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+    STRIPS: tl.constexpr,
+) -> tl.tensor:
+    """A tile of one head's state in strips, from the row `first` on. It is zero past the state's end."""
+    row, column = first + tl.arange(0, ROWS)[:, None, None], strip_columns(COLUMNS, STRIPS)
+    return load(state + row * KEY_SIZE + column, (row < VALUE_SIZE) & (column < KEY_SIZE) & real)
+
+
+@triton.jit
 def times(state: tl.tensor, x: tl.tensor) -> tl.tensor:
     """A tile times a vector that is shaped like one of its rows."""
     product = state * x
