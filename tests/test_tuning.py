@@ -7,13 +7,14 @@ import math
 import pytest
 import torch
 
-from sglang_xpu import ops, providers
-from sglang_xpu.bench import configs
+from sglang_xpu import device, ops, providers
+from sglang_xpu.bench import configs, inputs
 from sglang_xpu.bench.tuner import Step, Tuner
 from sglang_xpu.cli import main
 from sglang_xpu.ops import launch, tiles
 from sglang_xpu.ops.lora import dispatch, plans
 from sglang_xpu.ops.models import Model
+from sglang_xpu.ops.spec import Maker
 from sglang_xpu.providers import tuned
 from tests.harness import models
 
@@ -101,6 +102,22 @@ def test_an_interruption_loses_nothing_and_a_crash_is_not_repeated(file):
     again = Tuner(MODEL, file)
     assert again.tuning.tiles == {"activation": {"ELEMENTS": 4096}}
     assert SMALLER in again.steps() and LARGER not in again.steps()
+
+
+def test_a_candidate_that_spoils_the_device_ends_the_run(file, monkeypatch):
+    monkeypatch.setattr(device, "touch", lambda: 1 / 0)
+    with pytest.raises(OSError, match="The device failed under activation ELEMENTS=512"):
+        Tuner(MODEL, file, lambda calls, graph: 1 / 0).take(SMALLER)
+    assert tuned.read(file).tried == [str(SMALLER)]
+
+
+@pytest.mark.parametrize("op", ops.declared().values(), ids=lambda op: op.name)
+def test_what_is_timed_is_laid_out_as_what_is_checked(op):
+    def layout(make):
+        given = {name: value() if name == "base" else value for name, value in op.edges[0].build(make).items()}
+        return {name: (x.shape, x.stride(), x.dtype) for name, x in given.items() if isinstance(x, torch.Tensor)}
+
+    assert layout(inputs.OnDevice("cpu", op.edges[0].dtype)) == layout(Maker("cpu", op.edges[0].dtype)) != {}
 
 
 FORMAT_1 = {"format": 1, "tiles": {"rope": {"ELEMENTS": 256}}, "providers": {"kv_cache": "torch"}, "tried": []}

@@ -45,6 +45,19 @@ def module() -> Any:
     return getattr(torch, settings.device_kind())
 
 
+def touch() -> None:
+    torch.ones(1, device=settings.device_kind()).cpu()
+
+
+def works() -> bool:
+    """After a fault such as a stray address, a driver fails every later call of the process."""
+    try:
+        touch()
+    except Exception:
+        return False
+    return True
+
+
 def current() -> Device:
     """The GPU of this process. SGLang gives each worker one, before any op runs."""
     return _assumed[-1] if _assumed else _describe(settings.device_kind(), module().current_device())

@@ -50,6 +50,8 @@ def compare(
                     row.graph[name] = clock(calls, True) * 1e6
         except Exception as error:
             row.failed[name] = brief(error)
+            if not device.works():
+                raise RuntimeError(f"The device failed in {name}, on {op.name} [{case}]: {brief(error)}") from None
     return row
 
 

@@ -63,6 +63,8 @@ class Tuner:
             self.tuning.tried.pop()
             raise
         except Exception as error:
+            if not device.works():  # every later step would fail too, and be on file as tried
+                raise OSError(f"The device failed under {step}: {brief(error)}. Run this again to go on.") from None
             return f"dropped: {brief(error)}"
         finally:
             tuned.save(self.file, self.tuning)

@@ -38,28 +38,32 @@ def run(args: argparse.Namespace) -> int:
     model, limits = _measuring.model(args), timing.limits()
     device.module().empty_cache()
     tuned.apply(model)
-    models, rows = [model] if args.model else [model, *MODELS], []
-    with _output_to_stderr():
-        for row in _serve(model, args.graphs) if args.serve else kernels.measure(models, limits, args.graphs):
-            rows.append(dataclasses.asdict(row))
-            print(*(value for value in rows[-1].values() if isinstance(value, str)), file=sys.stderr)
+    models = [model] if args.model else [model, *MODELS]
+    rows: list[dict[str, Any]] = []
+    try:
+        with _output_to_stderr():
+            for row in _serve(model, args.graphs) if args.serve else kernels.measure(models, limits, args.graphs):
+                rows.append(dataclasses.asdict(row))
+                print(*(value for value in rows[-1].values() if isinstance(value, str)), file=sys.stderr)
+    except RuntimeError as error:
+        raise Stop(f"{error}\nThe report ends there.") from None
+    finally:
+        print(_report(args, model, limits, rows))
+    return 0
+
+
+def _report(args: argparse.Namespace, model: Model, limits: timing.Limits, rows: list[dict[str, Any]]) -> str:
     gpu, versions = device.current(), _packages.versions()
     if args.json:
         head = {"format": FORMAT, "versions": versions, "device": dataclasses.asdict(gpu), "model": model.name}
-        print(json.dumps(head | dataclasses.asdict(limits) | {"serving" if args.serve else "ops": rows}, indent=1))
-        return 0
-    print(
-        f"{gpu.name}, driver {gpu.driver};", ", ".join(f"{name} {found}" for name, found in versions.items() if found)
+        return json.dumps(head | dataclasses.asdict(limits) | {"serving" if args.serve else "ops": rows}, indent=1)
+    installed = ", ".join(f"{name} {found}" for name, found in versions.items() if found)
+    speeds = (
+        f"Copies {limits.bytes_per_second / 1e9:.0f} GB/s, multiplies {limits.flops_per_second / 1e12:.0f} TFLOP/s."
     )
-    print(
-        f"Copies {limits.bytes_per_second / 1e9:.0f} GB/s, multiplies {limits.flops_per_second / 1e12:.0f} TFLOP/s.\n"
-    )
-    print(
-        tables.serving(rows)
-        if args.serve
-        else f"Microseconds, eager{' / graph' * args.graphs}:\n\n{tables.kernels(rows)}"
-    )
-    return 0
+    unit = f"Microseconds, eager{' / graph' * args.graphs}:"
+    body = tables.serving(rows) if args.serve else f"{unit}\n\n{tables.kernels(rows)}"
+    return f"{gpu.name}, driver {gpu.driver}; {installed}\n{speeds}\n\n{body}"
 
 
 def _serve(model: Model, graphs: bool) -> Iterator[Any]:
@@ -69,10 +73,7 @@ def _serve(model: Model, graphs: bool) -> Iterator[Any]:
     backends = [tables.NO_LORA, "xpu", "triton", "csgmv", *["intel_xpu"] * (not stand_in.installed())]
     setups = [serving.Setup(backend, mode) for mode in ["eager", *["graph"] * graphs] for backend in backends]
     workloads = [dataclasses.replace(each, ranks=(model.lora_rank,) * 4) for each in serving.WORKLOADS]
-    try:
-        yield from serving.measure(model, SERVED_LAYERS, setups, workloads)
-    except RuntimeError as error:
-        raise Stop(str(error)) from None
+    yield from serving.measure(model, SERVED_LAYERS, setups, workloads)
 
 
 @contextlib.contextmanager

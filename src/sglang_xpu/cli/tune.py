@@ -6,7 +6,7 @@ Only candidates that match the reference are kept. It can be stopped at any time
 import argparse
 import time
 
-from sglang_xpu.bench.tuner import Tuner
+from sglang_xpu.bench.tuner import OVERLAP, Tuner
 from sglang_xpu.cli import Stop, _measuring
 from sglang_xpu.providers import tuned
 
@@ -24,14 +24,12 @@ def run(args: argparse.Namespace) -> int:
         tuner = Tuner(model, file)
         steps = tuner.steps()
         for count, step in enumerate(steps, 1):
-            if time.monotonic() > end:
-                print(f"Out of time with {len(steps) - count + 1} left to try. Run this again to go on.")
-                break
-            print(f"[{count}/{len(steps)}] {step}:", end=" ", flush=True)
-            print(tuner.take(step))
-        else:
-            print("All is tried. To start again, delete the file.")
+            if time.monotonic() < end or step.name == OVERLAP:  # that one must come last, and is worth the wait
+                print(f"[{count}/{len(steps)}] {step}:", end=" ", flush=True)
+                print(tuner.take(step))
+        left = len(tuner.steps())
     except (OSError, ValueError) as error:
         raise Stop(str(error)) from None
-    print(f"The server will use {file}")
+    print(f"Out of time, with {left} left to try. Run this again to go on." if left else "All is tried.")
+    print(f"The server will use {file}. To start again, delete it.")
     return 0

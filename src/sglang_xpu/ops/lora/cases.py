@@ -63,7 +63,9 @@ def linear(
 
 def swiglu(make: Maker, **sizes: Any) -> dict[str, Any]:
     arguments = linear(make, **sizes)
-    product = make.made.pop(0)[:, : arguments["edges"][-1]]  # it is scratch, so it is not compared
+    whole = arguments["base"]()
+    make.made = [tensor for tensor in make.made if tensor is not whole]  # it is scratch, so it is not compared
+    product = whole[:, : arguments["edges"][-1]]
     return arguments | {"base": lambda: product}
 
 

@@ -25,7 +25,7 @@ def main(parent: Connection) -> None:
     try:
         device.module().set_device(gpu)
         tiles.adopt(tuned)
-        _touch_device()
+        device.touch()
         for entry in suite():
             entries.setdefault(entry.trial, []).append(entry)
     except Exception as error:
@@ -37,7 +37,7 @@ def main(parent: Connection) -> None:
         signal.alarm(2 * limit)  # a hung kernel must not hold the GPU for ever if the parent is killed meanwhile
         launch.use_ordinary_launch(trial.ordinary)
         outcome = _attempt(entries[trial._replace(ordinary=False)], trial.ordinary)
-        parent.send((outcome, outcome.failure is None or _device_works()))
+        parent.send((outcome, outcome.failure is None or device.works()))
         signal.alarm(0)
 
 
@@ -56,19 +56,6 @@ def _attempt(entries: list[Entry], ordinary: bool) -> Outcome:
     except Exception as error:
         return Outcome(f"it raised {brief(error)}")
     return Outcome(error=max(errors))
-
-
-def _touch_device() -> None:
-    torch.ones(1, device=settings.device_kind()).cpu()
-
-
-def _device_works() -> bool:
-    """After a fault such as a stray address, a driver fails every later call of the process."""
-    try:
-        _touch_device()
-    except Exception:
-        return False
-    return True
 
 
 if __name__ == "__main__":
