@@ -14,5 +14,11 @@ def test_the_figures_are_those_of_the_committed_results():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def leads(target, anchor):
+        other = page.parent / target if target else page
+        headings = re.findall(r"^#+ (.*)", other.read_text(), re.M) if anchor and other.exists() else []
+        slugs = [re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings]
+        return anchor in slugs if anchor else other.exists()
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+    assert [link for link in links if not leads(*link)] == []

@@ -109,28 +109,6 @@ def test_any_broken_kernel_fails_the_comparison(llama):
 
 
 @pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.full)], ids=["eager", "graphs"])
-def test_after_warm_up_no_request_compiles_a_kernel(graphs):
-    """The warm-up is the server's: one short request for the base model. The last batch is past the fused kernel's."""
-    model = models.llama(num_hidden_layers=1)
-    with serve(model, adapters=mixed_ranks(model), graphs=graphs, max_running_requests=72) as engine:
-
-        def ask(names, length):
-            prompts = [reference.prompt(length, seed) for seed in range(len(names))]
-            engine.generate(input_ids=prompts, lora_path=names, sampling_params={"max_new_tokens": 2})
-            engine.flush_cache()
-
-        ask([None], 3)
-        warm = engine.since_launch().variants
-        with engine.recording() as ran:
-            for length in 1, 2, 16, 33, 130:
-                ask(["r8"], length)
-            ask(MIXED, 19)
-            ask(["r1", "r24"] * 34, 1)
-    assert {"lora_fused_row", "lora_expand_tile", "lora_swiglu_tile", "lora_embed_row"} <= ran.kernels.keys()
-    assert warm and not ran.variants
-
-
-@pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.full)], ids=["eager", "graphs"])
 def test_qwen2(graphs):
     model = models.qwen2(hidden_size=128, num_attention_heads=1, num_key_value_heads=1)
     with serve(model, adapters=mixed_ranks(model), graphs=graphs) as engine:

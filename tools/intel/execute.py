@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from sglang_xpu import device, ops
+from sglang_xpu.bench import tables
 from sglang_xpu.ops import tiles
 from sglang_xpu.ops.compare import compare
 from sglang_xpu.ops.spec import Case, Maker, Op
@@ -108,10 +109,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             result = f"FAILED: {outcome.failure}" if outcome.failure else "ok"
             print(f"{op.name} [{op.edges[index].name}] as on {family}: {result}", flush=True)
     rows = (_row(*item) for item in outcomes.items())
-    table = report.table(("Op", "Kernels that ran", "Runs right", "Worst error, of the tolerance"), rows)
+    table = tables.table(("Op", "Kernels that ran", "Runs right", "Worst error, of the tolerance"), rows)
     print(f"\n{table}")
     if args.docs:
-        report.record("executed", table)
+        right = sum(not outcome.failure for group in outcomes.values() for outcome in group)
+        matrix = sum(family == "bmg" for _, _, family in runs)
+        summary = f"{right} of the {len(runs)} runs of {len(chosen)} ops agree with the reference."
+        report.record("executed", f"{summary} {matrix} runs take bmg's matrix kernels, and the others dg2's.")
     return int(any(outcome.failure for group in outcomes.values() for outcome in group))
 
 

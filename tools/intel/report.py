@@ -1,17 +1,14 @@
 """Verdicts as text: Markdown tables, for the terminal and the docs alike."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from sglang_xpu.bench.tables import table
+from tools import marks
 from tools.intel.verdict import Verdict
 
 MANUAL = Path(__file__).parents[2] / "docs/intel-compiler.md"
-
-
-def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (heading, ["---"] * len(heading), *rows))
 
 
 def by_kernel(verdicts: Iterable[Verdict], families: Sequence[str]) -> str:
@@ -30,10 +27,10 @@ def _cell(verdicts: list[Verdict]) -> str:
     binaries = [verdict.binary for verdict in verdicts if verdict.binary]
     if not verdicts or len(binaries) < len(verdicts):
         return "**not built**" if verdicts else "-"
-    marks = ["DPAS"] * all(binary.dpas for binary in binaries) + ["2D"] * any(binary.block_loads for binary in binaries)
+    notes = ["DPAS"] * all(binary.dpas for binary in binaries) + ["2D"] * any(binary.block_loads for binary in binaries)
     spill, registers = max(binary.spilled_bytes for binary in binaries), max(binary.registers for binary in binaries)
     count = f" ({len(binaries)})" if len(binaries) > 1 else ""
-    return " ".join((f"{spill:,} / {registers}", *marks)) + count
+    return " ".join((f"{spill:,} / {registers}", *notes)) + count
 
 
 def line(verdict: Verdict) -> str:
@@ -47,8 +44,4 @@ def line(verdict: Verdict) -> str:
 
 def record(section: str, text: str) -> None:
     """Replaces what stands between the manual's two marks for `section`."""
-    marks = rf"(<!-- {section} -->\n).*?(<!-- end -->)"
-    updated, found = re.subn(marks, lambda old: f"{old[1]}{text}\n{old[2]}", MANUAL.read_text(), flags=re.DOTALL)
-    if not found:
-        raise LookupError(f"{MANUAL} has no mark <!-- {section} -->.")
-    MANUAL.write_text(updated)
+    MANUAL.write_text(marks.filled(MANUAL.read_text(), {section: text}))

@@ -78,13 +78,13 @@ SWIGLU_ROWS = Tiles(
 _SWIGLU_SPACE = {"COLUMNS": (32, 64, 128, 256), "repeats": (1, 2, 4, 8), "num_warps": WARPS}
 SWIGLU_GROUPED = Tiles(
     "lora.swiglu:grouped",
-    {"RANKS": 16, "COLUMNS": 64, "repeats": 4, "num_warps": 4},
+    {"RANKS": 16, "COLUMNS": 64, "repeats": 4, "num_warps": 8},
     space=_SWIGLU_SPACE,
-    cuda={"RANKS": 32, "repeats": 1},
+    cuda={"RANKS": 32, "repeats": 1, "num_warps": 4},
 )
 SWIGLU_PREFILL = Tiles(
     "lora.swiglu:prefill",
-    {"RANKS": 32, "COLUMNS": 64, "repeats": 8, "num_warps": 8},
+    {"RANKS": 32, "COLUMNS": 64, "repeats": 8, "num_warps": 16},
     space=_SWIGLU_SPACE,
     cuda={"RANKS": 64, "COLUMNS": 128, "repeats": 4, "num_warps": 4},
 )

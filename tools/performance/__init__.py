@@ -1,0 +1,16 @@
+"""Draws the manual's figures from the committed results: python -m tools.performance"""
+
+from pathlib import Path
+
+from tools import marks
+from tools.performance import diffusion, gdn, lora, moe, ops, start
+
+ROOT = Path(__file__).parents[2]
+
+
+def pages() -> dict[Path, str]:
+    """What each file should hold."""
+    every = {name: text for part in (lora, moe, gdn, diffusion, ops, start) for name, text in part.blocks().items()}
+    blocks = {ROOT / "README.md": {"headline": lora.headline()}, ROOT / "docs/performance.md": every}
+    text = {page: marks.filled(page.read_text(), own) for page, own in blocks.items()}
+    return text | {ROOT / "docs/lora-cost.svg": lora.plot()}

@@ -1,0 +1,4 @@
+from tools.performance import pages
+
+for path, content in pages().items():
+    path.write_text(content)

@@ -1,0 +1,89 @@
+"""Dense LoRA in the real engine."""
+
+from collections.abc import Sequence
+
+from sglang_xpu.bench import tables
+from sglang_xpu.ops.lora import cases
+from sglang_xpu.ops.models import MODELS
+from tools.performance.results import Row, read
+
+LAYERS, ADAPTERS, REQUESTS, PROMPT = 32, 4, 8, 512  # of workload A
+ON_XPU = ("triton", "csgmv")
+MEASURES = {
+    "Per token, eager": ("eager", "token_ms"),
+    "Per token, graph": ("graph", "token_ms"),
+    "Prefill": ("eager", "prefill_ms"),
+}
+
+
+def _costs(rows: Sequence[Row], title: str, workload: str) -> dict[str, float]:
+    """By back end."""
+    mode, time = MEASURES[title]
+    return {r["backend"]: r[time] for r in tables.costs(rows) if (r["mode"], r["workload"]) == (mode, workload)}
+
+
+def _share(rows: Sequence[Row], title: str, workload: str, peers: Sequence[str]) -> str:
+    cost = _costs(rows, title, workload)
+    best = min(peers, key=cost.__getitem__)
+    return f"{cost['xpu'] / cost[best]:.2f} of `{best}`'s"
+
+
+def _floor(title: str, bytes_per_second: float) -> float:
+    """The milliseconds that moving workload A's LoRA bytes takes at the device's copy speed."""
+    model, tokens = MODELS[0], REQUESTS * (PROMPT if title == "Prefill" else 1)
+    weights = sum(model.lora_rank * (inputs * len(widths) + sum(widths)) for inputs, widths in cases.layers(model))
+    row = sum(inputs + 2 * sum(widths) for inputs, widths in cases.layers(model))
+    row -= sum(2 * sum(widths) for _, widths in cases.mlp_layers(model))  # the activation reads these anyway
+    return LAYERS * 2 * (ADAPTERS * weights + tokens * row) / bytes_per_second * 1e3
+
+
+def _summary() -> str:
+    results = read("lora_serving")
+    rows = results["rows"]
+
+    def line(title: str) -> list[str]:
+        peers = ON_XPU, (*ON_XPU, "triton_v2")
+        shares = (", ".join(_share(rows, title, workload, some) for workload in "AB") for some in peers)
+        ours, floor = _costs(rows, title, "A")["xpu"], _floor(title, results["bytes_per_second"])
+        return [title, f"{ours:.2f}", f"{floor:.2f}", *shares]
+
+    head = ["Cost of LoRA", "Ours, A (ms)", "Memory floor (ms)", "Best peer for an XPU: A, B", "Best peer: A, B"]
+    return tables.table(head, map(line, MEASURES))
+
+
+def _matrix() -> str:
+    rows = read("lora_matrix")["rows"]
+
+    def cell(model: str, workload: str, title: str) -> str:
+        cost = _costs([row for row in rows if row["model"] == model], title, workload)
+        return " / ".join(f"{cost[backend]:.{1 if title == 'Prefill' else 2}f}" for backend in ("xpu", *ON_XPU))
+
+    keys = dict.fromkeys((row["model"], row["workload"]) for row in rows)
+    return tables.table(["Model", "Batch", *MEASURES], ([*key, *(cell(*key, t) for t in MEASURES)] for key in keys))
+
+
+def blocks() -> dict[str, str]:
+    return {"summary": _summary(), "serving": tables.serving(read("lora_serving")["rows"]), "matrix": _matrix()}
+
+
+def headline() -> str:
+    rows = read("lora_serving")["rows"]
+    lines = ([title, *(_share(rows, title, workload, ON_XPU) for workload in "AB")] for title in MEASURES)
+    return tables.table(["Time that LoRA adds", "512 tokens in, 64 out", "1,024 in, 128 out"], lines)
+
+
+def plot() -> str:
+    rows, marks = read("lora_serving")["rows"], []
+    for panel, title in enumerate(MEASURES):
+        cost, left = _costs(rows, title, "A"), 10 + 280 * panel
+        marks.append(f'<text x="{left}" y="20" font-weight="bold">{title}: ms added</text>')
+        for line, backend in enumerate(sorted(cost, key=cost.__getitem__)):
+            top, width = 32 + 24 * line, 140 * cost[backend] / max(cost.values())
+            colour = "#0068b5" if backend == "xpu" else "#aaa"
+            marks += [
+                f'<text x="{left}" y="{top + 13}">{backend}</text>',
+                f'<rect x="{left + 66}" y="{top}" width="{width:.0f}" height="18" fill="{colour}"/>',
+                f'<text x="{left + 71 + width:.0f}" y="{top + 13}">{cost[backend]:.2f}</text>',
+            ]
+    head = '<svg xmlns="http://www.w3.org/2000/svg" width="840" height="136" font-family="sans-serif" font-size="13">'
+    return "\n".join([head, '<rect width="840" height="136" fill="white"/>', *marks, "</svg>\n"])
