@@ -50,4 +50,5 @@ def test_no_length_or_batch_needs_a_new_kernel(build, graphs):
             ask([*adapters, None], 19)
             ask([first, last] * 34, 1)
     assert {"lora_fused_row", "lora_expand_tile"} <= ran.kernels.keys()
-    assert warm and sorted(ran.variants) == []
+    assert warm
+    assert not ran.variants, "\n".join(ran.variants)

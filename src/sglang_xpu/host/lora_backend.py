@@ -13,6 +13,7 @@ from sglang.srt.lora.utils import LoRABatchInfo, get_batch_token_counts, get_lm_
 from torch import Tensor
 
 from sglang_xpu.ops.lora.routing import Routing, Run, StaticRouting, route, upload
+from sglang_xpu.ops.tiles import cdiv
 from sglang_xpu.providers import serve
 
 
@@ -31,21 +32,31 @@ class Graphs:
     def __init__(self, tokens: int, requests: int, slots: int, where: torch.device) -> None:
         self.requests = requests
         self.tables = StaticRouting(tokens, slots, where)
-        self.block = torch.zeros(3 * requests + 1 + 2 * slots, dtype=torch.int32, device=where)
+        self.block = torch.zeros(_layout(requests, slots)[-1].stop, dtype=torch.int32, device=where)
         self.info = _batch_info(self.block, requests, slots, graph=True)
 
 
+def _layout(requests: int, slots: int) -> list[slice]:
+    """Of the bounds, lengths, adapters, ranks and scales. All are 16-byte aligned, so one kernel suits any batch."""
+    sizes = requests + 1, requests, requests, slots, slots
+    starts = itertools.accumulate((cdiv(size, 4) * 4 for size in sizes), initial=0)
+    return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+
+
 def _batch_info(block: Tensor, requests: int, slots: int, graph: bool) -> LoRABatchInfo:
-    """SGLang's own description of a batch, which its expert LoRA reads, over the layout of `_request_block`."""
-    bounds, lengths, adapters, ranks, scales = block.split([requests + 1, requests, requests, slots, slots])
+    """SGLang's own description of a batch, which its expert LoRA reads."""
+    bounds, lengths, adapters, ranks, scales = (block[part] for part in _layout(requests, slots))
     return LoRABatchInfo(graph, requests, requests, bounds, adapters, ranks, scales.view(torch.float32), 1, lengths)
 
 
 def _request_block(runs: list[Run], requests: int, ranks: list[int], scales: list[float]) -> np.ndarray:
-    padding = [0] * (requests - len(runs))
-    lengths = [run.rows for run in runs] + padding
-    integers = [0, *itertools.accumulate(lengths), *lengths, *(run.slot for run in runs), *padding, *ranks]
-    return np.concatenate([np.array(integers, np.int32), np.array(scales, np.float32).view(np.int32)])
+    padding, layout = [0] * (requests - len(runs)), _layout(requests, len(ranks))
+    lengths, adapters = [run.rows for run in runs] + padding, [run.slot for run in runs] + padding
+    tables = [0, *itertools.accumulate(lengths)], lengths, adapters, ranks, np.array(scales, np.float32).view(np.int32)
+    block = np.zeros(layout[-1].stop, np.int32)
+    for part, table in zip(layout, tables, strict=True):
+        block[part] = table
+    return block
 
 
 class XpuLoRABackend(BaseLoRABackend):

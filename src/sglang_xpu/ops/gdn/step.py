@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sglang_xpu import device
+from sglang_xpu import device, settings
 from sglang_xpu.device import planned
 from sglang_xpu.ops.conv.window import convolve, shift
 from sglang_xpu.ops.conv.window import sizes as conv_sizes
@@ -208,7 +208,8 @@ def _zeroed_tickets(where: torch.device, count: int) -> Tensor:
     """One for each slot and key head. A launch leaves them at zero, so all layers can use the same."""
     if (tickets := _tickets.get((where, count))) is None:
         tickets = torch.zeros(count, dtype=torch.int32, device=where)
-        if where.type == "meta" or not device.module().is_current_stream_capturing():  # or only a replay fills them
+        # In a graph that is being captured, only a replay would zero them.
+        if where.type != settings.device_kind() or not device.module().is_current_stream_capturing():
             _tickets[where, count] = tickets
     return tickets
 
