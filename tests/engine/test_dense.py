@@ -5,7 +5,7 @@ import collections
 import pytest
 import torch
 
-from sglang_xpu import simulator
+from sglang_xpu import providers, simulator
 from tests.harness import ON_GPU, TOLERANCE, models, reference, serve
 
 MIXED = ["r1", None, "r24", "r8"]
@@ -70,6 +70,16 @@ def test_a_hook_on_gate_and_up_still_sees_their_output(llama):
     assert_right(llama.compare(["r24"], [reference.prompt(4, seed=11)], new_tokens=1))
     [widths] = llama.in_workers(lambda scheduler: scheduler.watch.remove() or scheduler.widths)
     assert set(widths) == {2 * models.SIZES["intermediate_size"]}
+
+
+@pytest.mark.parametrize("op", ["lora.linear", "activation"])
+def test_another_provider_of_either_part_keeps_the_mlp_unfolded(llama, op):
+    llama.in_workers(lambda scheduler: providers.prefer(op, "torch"))
+    with llama.recording() as ran:
+        result = llama.compare(["r24"], [reference.prompt(3, seed=len(op))], new_tokens=1)
+    llama.in_workers(lambda scheduler: providers.prefer(op, "triton"))
+    assert_right(result)
+    assert ran.ops["activation"] and not ran.ops["lora.swiglu"]
 
 
 def test_greedy_decoding_takes_the_likeliest_tokens(llama):

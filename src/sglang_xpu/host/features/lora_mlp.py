@@ -19,8 +19,8 @@ from sglang_xpu.host.seam import Seam
 def _served() -> Callable[..., Tensor] | None:
     """The folded op, unless that would pass over whoever was chosen for one of its two parts."""
     folded, linear, activation = map(providers.choice, ("lora.swiglu", "lora.linear", "activation"))
-    usual = folded.provider == linear.provider == "triton" and activation.provider in ("triton", "sglang")
-    return folded.run if usual else None
+    usual = activation.provider == "triton" or (activation.provider == "sglang" and not providers.by_hand("activation"))
+    return folded.run if usual and folded.provider == linear.provider == "triton" else None
 
 
 def _parts(mlp: Any) -> tuple[Any, Any, Any] | None:

@@ -205,7 +205,10 @@ _tickets: dict[tuple[torch.device, int], Tensor] = {}
 
 
 def _zeroed_tickets(where: torch.device, count: int) -> Tensor:
-    """One for each slot and key head. A launch leaves them at zero, so all layers can use the same."""
+    """One for each slot and key head. A launch leaves them at zero, so all layers can use the same.
+
+    Rows that share a slot may spoil its tickets, as they do its state. Dummy rows share one that no request gets.
+    """
     if (tickets := _tickets.get((where, count))) is None:
         tickets = torch.zeros(count, dtype=torch.int32, device=where)
         # In a graph that is being captured, only a replay would zero them.
