@@ -182,6 +182,7 @@ def test_with_intel_s_wheel_there_is_no_stand_in():
     env = {"PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(wheel)])}
     with serve(model, adapters={"a": models.adapter(model)}, env=env, fresh=True) as engine:
         result = engine.compare(["a", None])
+        assert engine.compare([None], new_tokens=1).error < TOLERANCE  # with an adapter, the activation is folded in
         (called,) = engine.in_workers(lambda scheduler: sys.modules["sgl_kernel"].CALLED)
         assert "Intel's sgl_kernel" in engine.log
         assert engine.get_server_info()["sampling_backend"] == "intel_xpu"

@@ -69,7 +69,7 @@ def test_nothing_is_compiled_where_an_op_declines(make_intel):
     op = dataclasses.replace(op, declines=lambda device: None if device.matrix_units else "no matrix units")
     status, printed = make_intel(op, "bmg", "dg2")
     assert status == 0
-    assert "| 0 / 128 DPAS | - |" in printed
+    assert "| 0 / 128 DPAS | -   |" in printed
 
 
 def test_a_second_run_compiles_nothing(make_intel, monkeypatch):

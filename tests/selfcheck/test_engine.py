@@ -53,6 +53,7 @@ def test_each_rank_checks_its_own_share_of_the_model(ranks):
         qkv, gate_up = (64 // ranks, 32 // ranks, 32 // ranks), (128 // ranks,) * 2
         block = [(64, qkv), (64 // ranks, (64,)), (64, gate_up), (128 // ranks, (64,))]
         sizes["lora_layers"] = (*block, (64, (256 // ranks,)))
+        sizes["lora_embedding"] = False
         right = Model("", getattr(torch, DTYPE), hidden=64, rotary=16, vocab=256, lora_rank=8, lora_slots=3, **sizes)
         assert [dataclasses.replace(found, name="") for found in engine.in_workers(_describe)] == [right] * ranks
         assert engine.log.count("lora.linear=triton") == ranks
