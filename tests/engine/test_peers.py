@@ -78,7 +78,12 @@ def check_wheel():
         result = wheel.PREPARE[name](**given)()
         return None if result is given.get("out") else result
 
-    chosen = [ops.declared()[name] for name in wheel.PREPARE.keys() - CASES.keys()]
+    [one] = CASES["conv.decode"]  # it works on a copy of the pool, so only its output can be compared
+    right = ops.declared()["conv.decode"].reference(**one.build(Maker("cpu", one.dtype)))
+    compare.distance(
+        run("conv.decode", **one.build(Maker(rig.DEVICE, one.dtype))).cpu(), right, compare.TOLERANCE[HALF]
+    )
+    chosen = [ops.declared()[name] for name in wheel.PREPARE.keys() - {"conv.decode"}]
     return {op.name: compare.compare(op, op.edges[0], functools.partial(run, op.name), rig.DEVICE) for op in chosen}
 
 

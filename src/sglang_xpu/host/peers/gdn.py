@@ -28,8 +28,12 @@ def _packed(log_rate: Tensor, bias: Tensor, pool: Tensor, slots: Tensor, ring: R
     _, heads, value_size, key_size = pool.shape
     run = partial(
         fused_recurrent_linear_replayssm_decode if ring else fused_recurrent_gated_delta_rule_packed_decode,
-        **{"A_log": log_rate, "dt_bias": bias, "scale": key_size**-0.5, "use_qk_l2norm_in_kernel": True},
-        **{"initial_state": pool.contiguous(), "ssm_state_indices": slots},
+        A_log=log_rate,
+        dt_bias=bias,
+        scale=key_size**-0.5,
+        use_qk_l2norm_in_kernel=True,
+        initial_state=pool.contiguous(),
+        ssm_state_indices=slots,
         **dict(zip(("d_cache", "k_cache", "g_cache", "write_pos", "force_flush"), ring or (), strict=bool(ring))),
     )
 
@@ -44,8 +48,13 @@ def _split(module: Any, log_rate: Tensor, bias: Tensor, pool: Tensor, slots: Ten
     _, heads, value_size, key_size = pool.shape
     run = partial(
         module.fused_sigmoid_gating_delta_rule_update,
-        **{"A_log": log_rate, "dt_bias": bias, "softplus_beta": 1.0, "softplus_threshold": 20.0},
-        **{"initial_state_source": pool.contiguous(), "initial_state_indices": slots, "use_qk_l2norm_in_kernel": True},
+        A_log=log_rate,
+        dt_bias=bias,
+        softplus_beta=1.0,
+        softplus_threshold=20.0,
+        initial_state_source=pool.contiguous(),
+        initial_state_indices=slots,
+        use_qk_l2norm_in_kernel=True,
         cu_seqlens=torch.arange(len(slots) + 1).to(slots),
     )
 
@@ -111,9 +120,18 @@ def _prefill(log_rate: Tensor, bias: Tensor, pool: Tensor, slots: Tensor, starts
     return prefill
 
 
-def _conv_decode(x: Tensor, pool: Tensor, slots: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Call:
+def conv_decode(
+    update: Callable[..., Tensor],
+    x: Tensor,
+    pool: Tensor,
+    slots: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    silu: bool,
+) -> Call:
+    """SGLang's Triton kernel and Intel's take the same arguments."""
     arguments = x.contiguous(), pool.contiguous(), weight, bias, "silu" if silu else None
-    return partial(causal_conv1d_update, *arguments, conv_state_indices=slots)
+    return partial(update, *arguments, conv_state_indices=slots)
 
 
 def _conv_prefill(
@@ -128,9 +146,15 @@ def _conv_prefill(
 ) -> Call:
     run = partial(
         CausalConv1dOp().forward_triton,
-        *(x.contiguous().T, weight, bias),
-        **{"conv_states": pool.contiguous(), "cache_indices": slots, "has_initial_state": resumed},
-        **{"query_start_loc": starts, "seq_lens_cpu": starts.diff().tolist(), "activation": "silu" if silu else None},
+        x.contiguous().T,
+        weight,
+        bias,
+        conv_states=pool.contiguous(),
+        cache_indices=slots,
+        has_initial_state=resumed,
+        query_start_loc=starts,
+        seq_lens_cpu=starts.diff().tolist(),
+        activation="silu" if silu else None,
     )
     return lambda: run().T
 
@@ -143,5 +167,5 @@ def peers() -> Iterator[Peer]:
     if settings.device_kind() == "cuda":
         yield from (Peer("gdn.step", f"fused conv, {name}", partial(_step, make, True)) for name, make in rules.items())
     yield Peer("gdn.prefill", "chunked", _prefill, graphs=False)
-    yield Peer("conv.decode", "triton", _conv_decode)
+    yield Peer("conv.decode", "triton", partial(conv_decode, causal_conv1d_update))
     yield Peer("conv.prefill", "triton", _conv_prefill, graphs=False)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sglang_xpu.host import stand_in
 from sglang_xpu.host.peers import Call, Peer
+from sglang_xpu.host.peers.gdn import conv_decode
 
 
 def _rms(x: Tensor, weight: Tensor, eps: float, shift: float) -> Call:
@@ -40,9 +41,10 @@ def _sum(x: Tensor, out: Tensor, scale: float) -> Call:
     return partial(wheel.moe_sum_reduce, x, out, scale)
 
 
-def _conv_decode(x: Tensor, pool: Tensor, slots: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Call:
-    arguments = x.contiguous(), pool.contiguous(), weight, bias, "silu" if silu else None
-    return partial(wheel.causal_conv1d_update_xpu, *arguments, conv_state_indices=slots)
+def _conv_decode(**arguments: Any) -> Call:
+    from sgl_kernel.mamba import causal_conv1d_update_xpu  # here, so that a wheel without it loses only this cell
+
+    return conv_decode(causal_conv1d_update_xpu, **arguments)
 
 
 PREPARE: dict[str, Any] = {
