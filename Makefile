@@ -5,6 +5,8 @@ READY := .venv/.ready
 TORCH := torch==2.14.1 torchvision==0.29.1
 # PyTorch's default builds are CUDA's. They do for the simulator; an Intel GPU needs the XPU builds.
 TORCH_INDEX = $(shell $(PYTHON) -I src/sglang_xpu/cli/_gpus.py && echo --index-url https://download.pytorch.org/whl/xpu)
+# A file's tests share their engines, so they stay in one process. Each process needs about 3 GB.
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-full lint intel intel-run
 
@@ -12,10 +14,10 @@ demo: $(READY)
 	$(BIN)/sglang-xpu demo
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(PARALLEL)
 
 test-full: $(READY)
-	$(BIN)/python -m pytest --full
+	$(BIN)/python -m pytest $(PARALLEL) --full
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -23,9 +25,11 @@ lint: $(READY)
 	$(BIN)/mypy src
 
 intel: $(READY)
+	$(BIN)/python -m pytest tests/intel
 	$(BIN)/python -m tools.intel
 
 intel-run: $(READY)
+	$(BIN)/python -m pytest --full tests/intel/test_execute.py
 	$(BIN)/python -m tools.intel.execute
 
 $(READY): Makefile pyproject.toml src/sglang_xpu/cli/setup.py

@@ -18,10 +18,10 @@ from sglang.srt.entrypoints.engine import Engine
 
 from benchmarks import _results
 from sglang_xpu.bench import checkpoints
-from sglang_xpu.ops.models import MODELS
+from sglang_xpu.bench.shapes import LLAMA_8B
 
 RANK = 16
-MODEL = dataclasses.replace(MODELS[0], dtype=torch.bfloat16)
+MODEL = dataclasses.replace(LLAMA_8B, dtype=torch.bfloat16)
 LOADERS = ("sglang", "sglang-xpu")
 
 

@@ -21,7 +21,7 @@ from torch.nn.attention import sdpa_kernel
 from benchmarks import _results
 from benchmarks.diffusion_kernels import HIDDEN, PEERS, ROTARY, ROWS, in_turns, normal
 from sglang_xpu import settings
-from sglang_xpu.host.diffusion.features.attention import Backend
+from sglang_xpu.integration.diffusion.features.attention.backend import Backend
 from sglang_xpu.providers import selfcheck
 
 UNFUSED = {name: value for name, value in vars(h3).items() if name.startswith(("_apply_", "_modulate_", "_silu_"))}

@@ -9,7 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import _results
 from sglang_xpu import device, ops, settings
-from sglang_xpu.bench import timing
+from sglang_xpu.bench.limits import measure_limits
+from sglang_xpu.providers import timing
 
 HIDDEN, INTERMEDIATE, HEADS, HEAD_SIZE, ROTARY = 5376, 14336, 56, 128, 96
 ROWS = (4096, 37_700, 109_100)  # the last two are 5 s and 15 s of 1344 x 768
@@ -84,7 +85,7 @@ def main():
     parser = _results.parser(__file__, __doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=ROWS, help="sequence lengths for attention")
     args = parser.parse_args()
-    limits = timing.limits()
+    limits = measure_limits()
     _results.save(
         args.output,
         copy_bytes_per_second=limits.bytes_per_second,

@@ -6,7 +6,8 @@ import torch
 
 from benchmarks import _results
 from sglang_xpu import ops, settings
-from sglang_xpu.bench import kernels, timing
+from sglang_xpu.bench import kernels
+from sglang_xpu.bench.limits import measure_limits
 from sglang_xpu.ops.gdn.layout import Ring
 
 KEY_HEADS, HEADS, SIZE, WIDTH, RING = 16, 32, 128, 4, 16
@@ -65,5 +66,5 @@ def measure(limits):
 
 if __name__ == "__main__":
     output = _results.parser(__file__, __doc__).parse_args().output
-    limits = timing.limits()
+    limits = measure_limits()
     _results.save(output, **dataclasses.asdict(limits), rows=_results.shown(measure(limits)))

@@ -7,7 +7,7 @@ import tempfile
 import transformers
 
 from benchmarks import _results
-from sglang_xpu.host.remote_engine import RemoteEngine
+from sglang_xpu.integration.core.remote_engine import RemoteEngine
 
 PROMPT, NEW, BATCHES = 32, 129, (8, 128)
 CONFIG = {

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from benchmarks import _results
 from sglang_xpu.bench import serving
 from sglang_xpu.bench.serving import NO_LORA, Setup, Workload
-from sglang_xpu.ops.models import MODELS
+from sglang_xpu.bench.shapes import LLAMA_1B, LLAMA_8B
 
 LAYERS, NEW = 16, 25  # all of the 1B model's layers, and half of the 8B model's so that four engines fit in 80 GB
 SETUPS = [Setup(backend, mode) for mode in ("graph", "eager") for backend in (NO_LORA, "xpu", "triton", "csgmv")]
@@ -20,7 +20,7 @@ WORKLOADS = [
 
 
 def rows():
-    for model, together in (MODELS[0], 4), (MODELS[1], 8):
+    for model, together in (LLAMA_8B, 4), (LLAMA_1B, 8):
         for row in serving.measure(model, LAYERS, SETUPS, WORKLOADS, side_by_side=together):
             yield {"model": model.name} | asdict(row)
 

@@ -3,9 +3,10 @@
 from dataclasses import asdict
 
 from benchmarks import _results
-from sglang_xpu.bench import serving, timing
+from sglang_xpu.bench import serving
+from sglang_xpu.bench.limits import measure_limits
 from sglang_xpu.bench.serving import NO_LORA, Setup
-from sglang_xpu.ops.models import MODELS
+from sglang_xpu.bench.shapes import LLAMA_8B
 
 # Four engines fit in 80 GB. In this order the baseline of each mode takes turns with the back ends nearest to it.
 SETUPS = [
@@ -23,5 +24,5 @@ def waves(setup):
 
 if __name__ == "__main__":
     output = _results.parser(__file__, __doc__).parse_args().output
-    rows = _results.shown(map(asdict, serving.measure(MODELS[0], 32, SETUPS, waves=waves, side_by_side=4)))
-    _results.save(output, **asdict(timing.limits()), rows=rows)
+    rows = _results.shown(map(asdict, serving.measure(LLAMA_8B, 32, SETUPS, waves=waves, side_by_side=4)))
+    _results.save(output, **asdict(measure_limits()), rows=rows)

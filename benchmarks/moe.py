@@ -9,12 +9,14 @@ from sglang.srt.lora import lora_moe_runners as theirs
 
 from benchmarks import _results
 from sglang_xpu import device, ops
-from sglang_xpu.bench import timing
-from sglang_xpu.host.peers import expert_lora
-from sglang_xpu.ops.models import MODELS
-from sglang_xpu.ops.spec import Maker
+from sglang_xpu.bench.limits import measure_limits
+from sglang_xpu.integration.features.expert_lora import peers
+from sglang_xpu.ops.core.cases import Maker
+from sglang_xpu.ops.core.spec import QWEN3_MOE
+from sglang_xpu.ops.expert_lora.spec import EXAMPLES
+from sglang_xpu.providers import timing
 
-MODEL = next(model for model in MODELS if model.name == "Qwen3-30B-A3B")
+(MODEL,) = EXAMPLES[QWEN3_MOE]
 REQUESTS, BLOCK, REPEATS = 8, 64, 10
 ALIGN, ADD = (ops.declared()[f"expert_lora.{name}"] for name in ("align", "add"))
 
@@ -28,19 +30,19 @@ def batch(tokens, adapters):
         "seg_indptr": make.ints(range(0, tokens + 1, tokens // REQUESTS)),
         "req_to_lora": make.ints(slots),
         "token_lora_mapping": make.ints(slots).repeat_interleave(tokens // REQUESTS),
-        "adapter_enabled": make.ints([slot < adapters for slot in range(MODEL.lora_slots)]),
+        "adapter_enabled": make.ints([slot < adapters for slot in range(MODEL.slots)]),
     }
 
 
 def aligns(routes, seg_indptr, req_to_lora, token_lora_mapping, adapter_enabled):
     """Each gives the pairs, the blocks' experts and the padded lengths."""
-    ours = routes, token_lora_mapping, MODEL.experts, MODEL.lora_slots, BLOCK
+    ours = routes, token_lora_mapping, MODEL.experts, MODEL.slots, BLOCK
     rows, owners, totals = ALIGN.triton(*ours)
-    sizes = MODEL.experts, BLOCK, MODEL.lora_slots, rows.shape[1], owners.shape[1]
+    sizes = MODEL.experts, BLOCK, MODEL.slots, rows.shape[1], owners.shape[1]
     shared = routes, seg_indptr, req_to_lora, *sizes
-    slots = torch.arange(MODEL.lora_slots, dtype=torch.int32, device=routes.device)
+    slots = torch.arange(MODEL.slots, dtype=torch.int32, device=routes.device)
     scratch = {
-        "cumsum_buffer": rows.new_empty(MODEL.lora_slots * (MODEL.experts + 1)),
+        "cumsum_buffer": rows.new_empty(MODEL.slots * (MODEL.experts + 1)),
         "token_mask": rows.flatten() + 0,
     }
 
@@ -53,7 +55,7 @@ def aligns(routes, seg_indptr, req_to_lora, token_lora_mapping, adapter_enabled)
     return {
         "triton": functools.partial(ALIGN.triton, *ours),
         "torch": functools.partial(ALIGN.torch, *ours),
-        "sglang loop": expert_lora.align(*ours),
+        "sglang loop": peers.align(*ours),
         "sglang cuda": cuda,
     }
 
@@ -67,7 +69,7 @@ def extra_memory(call):
 
 
 def align_rows(tokens):
-    calls = aligns(**batch(tokens, MODEL.lora_slots))
+    calls = aligns(**batch(tokens, MODEL.slots))
     if tokens > 4096:
         del calls["sglang loop"]  # it takes seconds
     expected = calls.get("sglang loop", calls["torch"])()
@@ -87,8 +89,8 @@ def align_rows(tokens):
 @functools.cache
 def pool():
     """Eight layers' weights, so that what a small batch reads of them overflows the cache."""
-    rank, sizes = MODEL.lora_rank, (MODEL.lora_slots, MODEL.experts)
-    wide, narrow = MODEL.hidden, MODEL.expert_intermediate
+    rank, sizes = MODEL.rank, (MODEL.slots, MODEL.experts)
+    wide, narrow = MODEL.hidden, MODEL.intermediate
     shapes = (2 * rank, wide), (2 * narrow, rank), (rank, narrow), (wide, rank)
     return [[random(*sizes, *shape) * shape[1] ** -0.5 for shape in shapes] for _ in range(8)]
 
@@ -101,8 +103,8 @@ def layer_rows(tokens, limits):
     """Both projections' LoRA in one layer, with four adapters, and whatever align each way needs."""
     info = batch(tokens, 4)
     align, routes = aligns(**info)["sglang cuda"], info.pop("routes")
-    ranks, slots = info["adapter_enabled"] * MODEL.lora_rank, torch.arange(MODEL.lora_slots).to(routes)
-    weights, wide, narrow = random(*routes.shape).float(), MODEL.hidden, MODEL.expert_intermediate
+    ranks, slots = info["adapter_enabled"] * MODEL.rank, torch.arange(MODEL.slots).to(routes)
+    weights, wide, narrow = random(*routes.shape).float(), MODEL.hidden, MODEL.intermediate
     x, inner = random(tokens, wide), random(routes.numel(), narrow)
     middle, out = random(*routes.shape, 2 * narrow), random(*routes.shape, wide)
 
@@ -111,7 +113,7 @@ def layer_rows(tokens, limits):
         add(inner, *factors[2:], out, routes, info["token_lora_mapping"], ranks, weights)
 
     def sglang(factors):
-        sizes = {"lora_ranks": ranks, "max_lora_rank": MODEL.lora_rank, "num_experts": MODEL.experts}
+        sizes = {"lora_ranks": ranks, "max_lora_rank": MODEL.rank, "num_experts": MODEL.experts}
         rest = weights, routes, theirs.LoRAInfo(*factors, **info, **sizes), None, *align(), slots
         theirs._add_lora_gate_up_delta(x, middle, *rest)
         theirs._add_lora_down_delta(inner, out, *rest)
@@ -131,7 +133,7 @@ def layer_rows(tokens, limits):
 
 def main():
     args = _results.parser(__file__, __doc__).parse_args()
-    limits = timing.limits()
+    limits = measure_limits()
     measures = [*map(align_rows, (8, 64, 512, 4096, 40960)), *(layer_rows(n, limits) for n in (8, 512, 4096))]
     _results.save(args.output, rows=_results.shown(itertools.chain(*measures)))
 

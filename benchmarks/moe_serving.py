@@ -5,9 +5,9 @@ import dataclasses
 from benchmarks import _results
 from sglang_xpu.bench import serving
 from sglang_xpu.bench.serving import NO_LORA, Setup
-from sglang_xpu.ops.models import MODELS
+from sglang_xpu.bench.shapes import QWEN3_MOE
 
-MODEL, LAYERS = next(model for model in MODELS if model.name == "Qwen3-30B-A3B"), 6
+MODEL, LAYERS = QWEN3_MOE, 6
 SETUPS = [
     Setup(NO_LORA, "eager"),
     Setup("xpu", "eager"),

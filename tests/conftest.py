@@ -1,6 +1,8 @@
 """Every test runs on the simulator, or on the NVIDIA rig if SGLANG_XPU_DEVICE=cuda."""
 
 import os
+import subprocess
+import sys
 import tempfile
 import zlib
 
@@ -9,6 +11,7 @@ import pytest
 
 from sglang_xpu import simulator
 from tests.harness import child, rig
+from tests.harness.machine import Machine
 
 _scratch = tempfile.TemporaryDirectory(prefix="sglang-xpu-tests-")
 os.environ.update(rig.SETTINGS)
@@ -49,7 +52,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish(session):
-    if not session.config.option.collectonly and any(item.path.parent.name == "engine" for item in session.items):
+    if not session.config.option.collectonly and any("engine" in item.path.parts for item in session.items):
         child.fork_server()  # it imports SGLang while the first test builds its model
 
 
@@ -67,3 +70,19 @@ def _seeded(request):
     import torch
 
     torch.manual_seed(zlib.crc32(request.node.nodeid.encode()))
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path)
+
+
+@pytest.fixture
+def command():
+    """Runs `sglang-xpu` on this machine, with its real packages."""
+
+    def run(*arguments, env=None):
+        argv = [sys.executable, "-m", "sglang_xpu", *arguments]
+        return subprocess.run(argv, env=os.environ if env is None else env, capture_output=True, text=True)
+
+    return run

@@ -16,15 +16,24 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 @dataclass(frozen=True)
 class Device:
     kind: str  # torch's name for it: "xpu" or "cuda"
-    family: str  # whose tiles it takes: a key of FAMILIES
+    chip: str  # whose tiles it takes: a key of CHIPS
     name: str
     driver: str
     cores: int  # Xe-cores or multiprocessors
     matrix_units: bool  # whether `tl.dot` gets any
     float64: bool
 
+    @property
+    def family(self) -> str:
+        """The chip, under the name that the provider interface gives it."""
+        return self.chip
 
-FAMILIES = {
+    def as_json(self) -> dict[str, Any]:
+        """As the reports of `doctor`, `verify` and `bench` hold it."""
+        return {"family" if name == "chip" else name: value for name, value in vars(self).items()}
+
+
+CHIPS = {
     "bmg": Device("xpu", "bmg", "Arc B580", "", cores=20, matrix_units=True, float64=True),
     "pvc": Device("xpu", "pvc", "Data Center GPU Max 1100", "", cores=56, matrix_units=True, float64=True),
     "dg2": Device("xpu", "dg2", "Arc A770", "", cores=32, matrix_units=False, float64=False),
@@ -38,6 +47,13 @@ _caches: list[Any] = []
 def present() -> bool:
     """Whether torch sees a GPU of the kind that we activate on."""
     return bool(module().is_available())
+
+
+def interpreted() -> bool:
+    """Whether Triton's interpreter runs the kernels. It takes hours over a case that is worth timing."""
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)
 
 
 def module() -> Any:
@@ -71,10 +87,8 @@ def _describe(kind: str, index: int) -> Device:
     # Triton uses the matrix units of Xe-HPC and of Xe2 onwards, which are the chips whose smallest sub-group is 16.
     # Every other chip, integrated ones included, takes the Arc A-series' kernels.
     matrix_units = found.has_subgroup_matrix_multiply_accumulate and min(found.sub_group_sizes) == 16
-    family = "dg2" if not matrix_units else "pvc" if "Max" in found.name else "bmg"
-    return Device(
-        kind, family, found.name, found.driver_version, found.gpu_subslice_count, matrix_units, found.has_fp64
-    )
+    chip = "dg2" if not matrix_units else "pvc" if "Max" in found.name else "bmg"
+    return Device(kind, chip, found.name, found.driver_version, found.gpu_subslice_count, matrix_units, found.has_fp64)
 
 
 @contextlib.contextmanager

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 from tests.harness import TOLERANCE, EngineError, in_child, models, plain_environment, serve
+from tests.harness.arguments import resolved
 
 UNTOUCHED = """
 import importlib.util, json, sys
-from sglang_xpu import host
-answers = [host.activate(), host.register()]
+from sglang_xpu import integration
+answers = [integration.activate(), integration.register()]
 ours = [name for name in sys.modules if name.startswith(("sglang_xpu.ops", "sglang_xpu.providers"))]
 triton = "triton" in sys.modules
 
@@ -25,7 +26,7 @@ load_plugins()
 print(json.dumps({
     "answers": answers,
     "triton": triton,
-    "ours": ours + [name for name in sys.modules if name.startswith(("sglang_xpu.ops", "sglang_xpu.host."))],
+    "ours": ours + [name for name in sys.modules if name.startswith(("sglang_xpu.ops", "sglang_xpu.integration."))],
     "hooks": sorted(HookRegistry._patched),
     "back end": "xpu" in LORA_BACKEND_CHOICES,
     "stand-in": importlib.util.find_spec("sgl_kernel") is not None,
@@ -52,38 +53,6 @@ def test_disabled_nothing_changes():
     found = what_we_changed(os.environ | {"SGLANG_XPU_DISABLE": "1"})
     del found["triton"]  # the simulator imports it
     assert found == NOTHING | {"platform": "XpuSRTPlatform"}
-
-
-def resolved(route, model, options):
-    """The arguments as SGLang would launch with them, and what it logged on the way."""
-    import io
-    import logging
-
-    import sglang
-    from sglang.srt.arg_groups.model_override_base import resolved_view
-    from sglang.srt.plugins import load_plugins
-    from sglang.srt.server_args import ServerArgs, prepare_server_args
-
-    class Unlaunched(sglang.srt.entrypoints.engine.Engine):
-        @classmethod
-        def _launch_subprocesses(cls, server_args, **others):
-            raise StopIteration(server_args)
-
-    log = io.StringIO()
-    logging.getLogger("sglang_xpu").addHandler(logging.StreamHandler(log))
-    options = {"model_path": model, **options}
-    try:
-        if route == "command line":
-            load_plugins()
-            flags = [(f"--{name.replace('_', '-')}", value) for name, value in options.items()]
-            arguments = prepare_server_args([str(word) for flag in flags for word in flag if word is not True])
-        else:
-            Unlaunched(**options if route == "Engine" else {"server_args": ServerArgs(**options)})
-    except StopIteration as stop:
-        arguments = stop.value
-    arguments.resolve_once()
-    view = resolved_view(arguments)
-    return {name: getattr(view, name) for name in ("lora_backend", "sampling_backend")}, log.getvalue()
 
 
 LORA = {"enable_lora": True, "max_lora_rank": 8}
@@ -127,13 +96,6 @@ def as_another_version():
     sglang.__version__ = "1.1.0"
 
 
-def with_a_changed_seam():
-    from sglang.srt.lora.backend.base_backend import BaseLoRABackend
-
-    as_another_version()
-    BaseLoRABackend.prepare_lora_batch = lambda self, batch: None
-
-
 def test_one_line_says_what_is_active_and_another_version_is_a_warning():
     with serve(models.llama(), setup=as_another_version) as engine:
         assert engine.compare([None]).error < TOLERANCE
@@ -142,37 +104,6 @@ def test_one_line_says_what_is_active_and_another_version_is_a_warning():
     assert "LoRA back end xpu" in active and "a stand-in for sgl_kernel" in active and "triton for" in active
     (warning,) = [line for line in lines if "sglang-xpu supports" in line]
     assert "1.0.1" in warning and "1.1.0" in warning
-
-
-def test_a_seam_that_differs_stops_the_launch():
-    with pytest.raises(EngineError) as caught, serve(models.llama(), setup=with_a_changed_seam):
-        pass
-    for words in ("SGLang 1.1.0", "prepare_lora_batch: it takes (self, batch)", "is 1.0.1", "SGLANG_XPU_DISABLE=1"):
-        assert words in str(caught.value.cause)
-
-
-def test_a_seam_that_differs_leaves_every_other_unapplied():
-    def applied():
-        from sglang.srt.arg_groups.choices import LORA_BACKEND_CHOICES
-        from sglang.srt.plugins import load_plugins
-        from sglang.srt.plugins.hook_registry import HookRegistry
-
-        with_a_changed_seam()
-        load_plugins()
-        return HookRegistry._patched, "xpu" in LORA_BACKEND_CHOICES
-
-    assert in_child(applied) == (set(), False)
-
-
-def test_a_hook_that_sglang_fails_to_apply_stops_the_launch():
-    def failing():
-        from sglang.srt.plugins.hook_registry import HookRegistry
-
-        apply = HookRegistry._apply_target
-        HookRegistry._apply_target = lambda target, hooks: 1 / 0 if "add_cli_args" in target else apply(target, hooks)
-
-    with pytest.raises(EngineError, match="add_cli_args: SGLang did not apply"), serve(models.llama(), setup=failing):
-        pass
 
 
 @pytest.mark.simulator

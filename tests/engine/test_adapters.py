@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from tests.adapters.samples import CONFIG, DAMAGED_FILES, POOL_RANK, REFUSED, SERVED, WEIGHTS, Sample
 from tests.harness import TOLERANCE, EngineError, models, reference, serve
+from tests.unit.adapters.samples import CONFIG, DAMAGED_FILES, POOL_RANK, REFUSED, SERVED, WEIGHTS, Sample
 
 POOL = {"max_lora_rank": POOL_RANK, "lora_target_modules": ["all"], "max_device_loras": 8}
 OTHER_BACKENDS = [pytest.param(name, marks=pytest.mark.full) for name in ("triton", "csgmv", "torch_native")]

@@ -11,13 +11,13 @@ def _read():
 
     from sglang.srt.layers.attention.linear import gdn_backend
 
-    from sglang_xpu.host import gdn_kernel
+    from sglang_xpu.integration.features.gdn import backend
 
     source = inspect.getsource(gdn_backend)
-    tables = gdn_kernel.REDUNDANT, gdn_kernel.REFUSED
+    tables = backend.REDUNDANT, backend.REFUSED
     listed = {(method, name) for table in tables for method, names in table.items() for name in names}
     newer = source.replace("cache_steps=forward_batch", "new_trick=1, cache_steps=forward_batch")
-    return gdn_kernel.passed_keywords(source), listed, *map(gdn_kernel.unknown_keywords, (source, newer))
+    return backend.passed_keywords(source), listed, *map(backend.unknown_keywords, (source, newer))
 
 
 def test_each_keyword_is_accounted_for():
@@ -31,10 +31,10 @@ def _split_and_packed_decode():
     import torch
 
     from sglang_xpu import settings
-    from sglang_xpu.host.gdn_kernel import GatedDeltaKernel
-    from sglang_xpu.ops.compare import distance
+    from sglang_xpu.integration.features.gdn.backend import GatedDeltaKernel
+    from sglang_xpu.ops.core.cases import Maker
+    from sglang_xpu.ops.core.comparison import distance
     from sglang_xpu.ops.gdn import cases, reference
-    from sglang_xpu.ops.spec import Maker
 
     def build(device):
         return cases.decode(Maker(device, torch.float32), slots=(1, 0), heads=(1, 2), sizes=(16, 8))
@@ -56,9 +56,9 @@ def test_both_forms_of_decode_and_another_scale():
 
 
 def _forget_a_keyword():
-    from sglang_xpu.host import gdn_kernel
+    from sglang_xpu.integration.features.gdn import backend
 
-    del gdn_kernel.REDUNDANT["extend"]["layer_id"]
+    del backend.REDUNDANT["extend"]["layer_id"]
 
 
 @pytest.mark.full

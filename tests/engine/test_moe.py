@@ -4,8 +4,7 @@ import pytest
 import transformers
 
 from sglang_xpu import simulator
-from tests import moe_models
-from tests.harness import ON_GPU, EngineError, models, reference, serve
+from tests.harness import ON_GPU, EngineError, models, moe_models, reference, serve
 
 TOLERANCE = 0.04 if ON_GPU else 2e-3  # SGLang's expert kernel rounds to float16 even in a float32 model
 ROUTING = {"choose_experts", "group_pairs", "sum_choices"}

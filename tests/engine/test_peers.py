@@ -2,14 +2,19 @@
 
 import dataclasses
 import functools
+import importlib
+from unittest import mock
 
 import pytest
 import torch
 
-from sglang_xpu import host, ops
-from sglang_xpu.bench import kernels, tables, timing
-from sglang_xpu.ops import compare, conv, expert_lora, gdn, lora
-from sglang_xpu.ops.spec import Maker, case
+from sglang_xpu import integration, ops
+from sglang_xpu.bench import kernels, tables
+from sglang_xpu.bench.limits import Limits
+from sglang_xpu.ops import conv, expert_lora, gdn, lora
+from sglang_xpu.ops.core import compare
+from sglang_xpu.ops.core.cases import Maker, case
+from sglang_xpu.ops.core.comparison import TOLERANCE, distance
 from tests.harness import rig
 from tests.harness.child import Child
 
@@ -49,8 +54,8 @@ def outputs(result, arguments):
 
 
 def check_sglang(name):
-    host.activate()
-    from sglang_xpu.host import peers
+    integration.activate()
+    from sglang_xpu.integration.core import peers
 
     op, checked = ops.declared()[name], set()
     for one in CASES[name]:
@@ -59,7 +64,7 @@ def check_sglang(name):
         for peer in peers.of(name):
             if call := peer.prepare(**(given := one.build(Maker(rig.DEVICE, one.dtype)))):
                 for got, want in zip(outputs(call(), given), right, strict=True):
-                    compare.distance(got, want, compare.TOLERANCE[torch.bfloat16])  # they round between launches
+                    distance(got, want, TOLERANCE[torch.bfloat16])  # they round between launches
                 checked.add(peer.name)
     return checked, {peer.name for peer in peers.of(name)}
 
@@ -71,26 +76,28 @@ def test_sglang_s_kernels_give_the_op_s_result(name, child):
 
 
 def check_wheel():
-    host.activate()
-    from sglang_xpu.host.peers import wheel
+    integration.activate()
+    from sglang_xpu.integration.core import feature, stand_in
+
+    with mock.patch.object(stand_in, "installed", lambda: False):
+        found = [peer for name in feature.modules_named("peers") for peer in importlib.import_module(name).peers()]
+    wheel = {peer.op: peer.prepare for peer in found if peer.name == "intel_xpu" and not peer.op.startswith("lora")}
 
     def run(name, **given):
-        result = wheel.PREPARE[name](**given)()
+        result = wheel[name](**given)()
         return None if result is given.get("out") else result
 
     [one] = CASES["conv.decode"]  # it works on a copy of the pool, so only its output can be compared
     right = ops.declared()["conv.decode"].reference(**one.build(Maker("cpu", one.dtype)))
-    compare.distance(
-        run("conv.decode", **one.build(Maker(rig.DEVICE, one.dtype))).cpu(), right, compare.TOLERANCE[HALF]
-    )
-    chosen = [ops.declared()[name] for name in wheel.PREPARE.keys() - {"conv.decode"}]
+    distance(run("conv.decode", **one.build(Maker(rig.DEVICE, one.dtype))).cpu(), right, TOLERANCE[HALF])
+    chosen = [ops.declared()[name] for name in wheel.keys() - {"conv.decode"}]
     return {op.name: compare.compare(op, op.edges[0], functools.partial(run, op.name), rig.DEVICE) for op in chosen}
 
 
 def test_the_wheel_is_called_as_sglang_calls_it(child):
     """The stand-in takes its place: the engine's tests hold that to SGLang's calls."""
     errors = child.call(check_wheel)
-    assert errors and max(errors.values()) <= 1
+    assert len(errors) == 7 and max(errors.values()) <= 1
 
 
 def report():
@@ -98,7 +105,7 @@ def report():
         raise RuntimeError("no such kernel")
 
     op, [one] = dataclasses.replace(ops.declared()["conv.prefill"], torch=fail), CASES["conv.prefill"]
-    sets, limits = [one.build(Maker(rig.DEVICE, one.dtype))], timing.Limits(1e9, 1e12)
+    sets, limits = [one.build(Maker(rig.DEVICE, one.dtype))], Limits(1e9, 1e12)
     row = kernels.compare(op, "short", sets, limits, True, clock=lambda calls, graph: len(calls[0]()) * 1e-6)
     return tables.kernels([dataclasses.asdict(row)])
 

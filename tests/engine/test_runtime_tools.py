@@ -57,7 +57,9 @@ def run_script(model, extra):
     from sglang.test.scripted_runtime.http_server import ScriptedHttpServer
 
     del sys.modules["datasets"]
-    importlib.reload(importlib.import_module("sglang_xpu.host.features.scripted_runtime"))  # the fork server's is stale
+    importlib.reload(
+        importlib.import_module("sglang_xpu.integration.fixes.scripted_runtime")
+    )  # the fork server's is stale
     multiprocessing.set_start_method("fork", force=True)
     fork = multiprocessing.get_context("fork")
     with mock.patch.multiple(multiprocessing, get_context=lambda method=None: fork, set_start_method=mock.DEFAULT):

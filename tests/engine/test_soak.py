@@ -8,8 +8,8 @@ import random
 import pytest
 import torch
 
-from tests.adapters.samples import DAMAGED_FILES, REFUSED
 from tests.harness import ON_GPU, TOLERANCE, models, reference, serve
+from tests.unit.adapters.samples import DAMAGED_FILES, REFUSED
 
 SLOTS = 4
 PATIENCE_SECONDS = 60 if ON_GPU else 300  # after which a request counts as lost

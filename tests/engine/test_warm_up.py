@@ -1,11 +1,11 @@
-"""Once a server has warmed up, no request makes Triton compile one of our kernels."""
+"""Every variant of our kernels that the engine launches was self-checked, and was loaded before the first request."""
 
 import pytest
+import transformers
 
-from tests import moe_models
 from tests.engine import hybrid
 from tests.engine.test_dense import mixed_ranks
-from tests.harness import models, reference, serve
+from tests.harness import inside, models, moe_models, reference, serve
 
 
 def llama():
@@ -15,7 +15,11 @@ def llama():
 
 def moe():
     model = moe_models.qwen3_moe(num_hidden_layers=1)
-    return model, {"a": models.adapter(model, r=4, target_modules="all-linear"), "b": moe_models.fused(model)}, {}
+    return (
+        model,
+        {"a": models.adapter(model, r=4, target_modules="all-linear"), "b": moe_models.fused(model)},
+        {"dtype": "bfloat16"},
+    )
 
 
 def qwen3_5():
@@ -24,17 +28,42 @@ def qwen3_5():
     return model, adapters, {"max_mamba_cache_size": 400}
 
 
+def _plain(config, **options):
+    model = models.tiny(config)
+    return model, {"a": models.adapter(model, r=4, target_modules=["q_proj", "o_proj"])}, options
+
+
+def qwen3():
+    return _plain(transformers.Qwen3Config(**models.SIZES, head_dim=32))
+
+
+def gemma2():
+    return _plain(
+        transformers.Gemma2Config(**models.SIZES, head_dim=32, hidden_act="gelu_pytorch_tanh", sliding_window=256),
+        dtype="bfloat16",
+    )
+
+
+def gemma3():
+    return _plain(transformers.Gemma3TextConfig(**models.SIZES, head_dim=32), dtype="bfloat16")
+
+
+def biased_moe():
+    return _plain(moe_models.biased_config())
+
+
 @pytest.mark.parametrize(
     ("build", "graphs"),
     [
-        (llama, False),
-        *(pytest.param(*each, marks=pytest.mark.full) for each in [(llama, True), (moe, False), (qwen3_5, False)]),
+        *((build, False) for build in (llama, moe, qwen3_5)),
+        *(pytest.param(build, False, marks=pytest.mark.full) for build in (qwen3, gemma2, gemma3, biased_moe)),
+        *(pytest.param(build, True, marks=pytest.mark.full) for build in (llama, qwen3_5)),
     ],
 )
-def test_no_length_or_batch_needs_a_new_kernel(build, graphs):
-    """The warm-up is the server's: one short request for the base model. The last batch is past the fused kernel's."""
+def test_no_length_or_batch_needs_a_kernel_that_was_not_checked(build, graphs):
+    """The last batch is too large for the fused LoRA kernel."""
     model, adapters, options = build()
-    first, *_, last = adapters
+    first, last = min(adapters), max(adapters)
     with serve(model, adapters=adapters, graphs=graphs, max_running_requests=72, **options) as engine:
 
         def ask(names, length):
@@ -42,13 +71,13 @@ def test_no_length_or_batch_needs_a_new_kernel(build, graphs):
             engine.generate(input_ids=prompts, lora_path=names, sampling_params={"max_new_tokens": 2})
             engine.flush_cache()
 
-        ask([None], 3)
-        warm = engine.since_launch().variants
         with engine.recording() as ran:
+            ask([None], 3)
             for length in 1, 2, 16, 33, 130:
                 ask([last], length)
             ask([*adapters, None], 19)
             ask([first, last] * 34, 1)
+        launched, (checked,) = engine.since_launch().variants, engine.in_workers(inside.checked_variants)
     assert {"lora_fused_row", "lora_expand_tile"} <= ran.kernels.keys()
-    assert warm
+    assert launched and launched <= checked, "\n".join(launched - checked)
     assert not ran.variants, "\n".join(ran.variants)

@@ -55,7 +55,7 @@ def _work(setup, *args, **kwargs):
 
 def _count():
     from sglang_xpu import device, providers
-    from sglang_xpu.ops import launch
+    from sglang_xpu.ops.core import launch
 
     def counted(function, kind, name):
         @functools.wraps(function)
@@ -158,3 +158,24 @@ def method(name, args, kwargs):
 
 def counts(scheduler):
     return ran
+
+
+def specs(scheduler):
+    from sglang_xpu.integration.core.layers import Layers
+
+    runner = scheduler.tp_worker.model_runner
+    return Layers(runner.model, runner.model_config, runner.lora_manager).specs()
+
+
+def checked_variants(scheduler):
+    """The variants that the self-check launches for this worker's model."""
+    from sglang_xpu import ops
+    from sglang_xpu.ops.core import launch
+    from sglang_xpu.ops.core.cases import Maker
+
+    found, layers = set(), specs(scheduler)
+    with launch.intercept(lambda item: found.add(_variant(item.binding, item.args))):
+        for op in ops.declared().values():
+            for case in op.checked_cases(layers):
+                op.triton(**case.build(Maker(rig.DEVICE, case.dtype)))
+    return found

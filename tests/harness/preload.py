@@ -27,9 +27,9 @@ if rig.ON_GPU:
 for name in MODULES:
     importlib.import_module(name)
 importlib.import_module("sglang_xpu.ops").declared()
-ledger = importlib.import_module("sglang_xpu.host.ledger")
-ledger.read()  # imports every seam's target
-ledger.read.cache_clear()
+ledger = importlib.import_module("sglang_xpu.integration.core.ledger")
+ledger.of_language_models()  # imports every seam's target
+ledger.of_language_models.cache_clear()
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")  # builds a table
 gc.freeze()  # or each fork's collections would walk, and so copy, every page
 gc.enable()

@@ -20,6 +20,6 @@ export SGLANG_XPU_DEVICE=cuda SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK=1
 export HF_HUB_OFFLINE=1 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo
 
 if (($#)); then exec "$@"; fi
-python3 -m pytest --full -n 8 tests/ops tests/engine
+python3 -m pytest --full -n 8 tests/unit/ops tests/engine --ignore tests/engine/diffusion
 for benchmark in benchmarks/[a-z]*.py; do python3 -m "benchmarks.$(basename "$benchmark" .py)"; done
 python3 -m sglang_xpu bench --graphs --json > benchmarks/results/ops.json

@@ -1,4 +1,4 @@
-"""Compile every kernel for Intel's GPU families, as its wrapper launches it at real models' shapes."""
+"""Compile every kernel for Intel's GPUs, as its wrapper launches it at real models' shapes."""
 
 import argparse
 import os
@@ -7,54 +7,54 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from sglang_xpu.ops.models import MODELS
+from sglang_xpu import ops
 from tools.intel import compiler, launches, report, selection, sglang_experts, sglang_kernels, toolchain
 from tools.intel.launches import Use
 from tools.intel.verdict import judge
 
 
-def _uses(args: argparse.Namespace, families: Sequence[str]) -> Iterator[Use]:
-    models = [model for model in MODELS if not args.model or model.name in args.model]
+def _uses(args: argparse.Namespace, chips: Sequence[str]) -> Iterator[Use]:
+    models = {name: specs for name, specs in ops.examples().items() if not args.model or name in args.model}
     for op in selection.chosen(args.ops):
-        for family in families:
-            yield from launches.uses(op, family, models)
+        for chip in chips:
+            yield from launches.uses(op, chip, models)
     if args.docs:
-        yield from sglang_kernels.attention_unaided(families)
+        yield from sglang_kernels.attention_unaided(chips)
     if "sglang_attention" in args.ops or not args.ops:
-        yield from sglang_kernels.attention(families, models)
+        yield from sglang_kernels.attention(chips, models)
     if args.docs:
-        yield from sglang_experts.uses(families, models, ours=False)
+        yield from sglang_experts.uses(chips, models, ours=False)
     if "sglang_experts" in args.ops or not args.ops:
-        yield from sglang_experts.uses(families, models)
+        yield from sglang_experts.uses(chips, models)
     if "sglang_request" in args.ops or not (args.ops or args.model or args.kernel):  # This starts an engine.
-        yield from sglang_kernels.bookkeeping(families)
+        yield from sglang_kernels.bookkeeping(chips)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.intel", description=__doc__)
     selection.add_arguments(parser, others=("sglang_attention", "sglang_experts", "sglang_request"))
-    parser.add_argument("-f", "--family", action="append", choices=compiler.FAMILIES, help="may be repeated")
-    parser.add_argument("-m", "--model", action="append", choices=[model.name for model in MODELS], help="likewise")
+    parser.add_argument("-c", "--chip", action="append", choices=compiler.CHIPS, help="may be repeated")
+    parser.add_argument("-m", "--model", action="append", choices=list(ops.examples()), help="likewise")
     parser.add_argument("-k", "--kernel", default="", help="only kernels whose name holds this")
     parser.add_argument("-v", "--verbose", action="store_true", help="print every build")
     args = selection.parse(parser, argv)
-    families = args.family or compiler.FAMILIES
+    chips = args.chip or compiler.CHIPS
 
     start = time.monotonic()
     print(f"Compiling with {toolchain.describe()}", flush=True)
     verdicts = []
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for verdict in pool.map(judge, (use for use in _uses(args, families) if args.kernel in use.variant.name)):
+        for verdict in pool.map(judge, (use for use in _uses(args, chips) if args.kernel in use.variant.name)):
             verdicts.append(verdict)
             if verdict.failure or verdict.warning or args.verbose:
                 print(report.line(verdict), flush=True)
     if not verdicts:
-        parser.error("no kernel is launched for this choice of ops, families, models and kernels")
+        parser.error("no kernel is launched for this choice of ops, chips, models and kernels")
 
     print("\nMost bytes spilled / most registers (variants)")
     for section, ours in ("ours", True), ("sglang", False):
         if part := [verdict for verdict in verdicts if verdict.use.ours == ours]:
-            table = report.by_kernel(part, families)
+            table = report.by_kernel(part, chips)
             print(f"\n{table}")
             if args.docs:
                 report.record(section, table)

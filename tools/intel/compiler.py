@@ -19,7 +19,7 @@ from tools.intel import toolchain
 from tools.intel.variant import Variant
 
 SUB_GROUP_SIZES = {"bmg": [16, 32], "pvc": [16, 32], "dg2": [8, 16, 32]}  # The rest is asked of ocloc.
-FAMILIES = tuple(SUB_GROUP_SIZES)
+CHIPS = tuple(SUB_GROUP_SIZES)
 REBUILD_ABOVE = 1000  # Spilled bytes at which Intel's Triton 3.6 to 3.8 builds again, with 256 registers.
 TIME_LIMIT = 240  # Seconds for one step. Only a kernel that spills very badly comes near it.
 _REGISTER_FLAGS = {
@@ -62,15 +62,13 @@ class Binary:
 
 
 @functools.cache
-def features(family: str) -> dict[str, Any]:
+def features(chip: str) -> dict[str, Any]:
     """The device properties that a driver would report to Triton."""
     with tempfile.TemporaryDirectory() as folder:
-        extensions = _run(
-            [*toolchain.ocloc(), "query", "CL_DEVICE_EXTENSIONS", "-device", family], Path(folder)
-        ).split()
+        extensions = _run([*toolchain.ocloc(), "query", "CL_DEVICE_EXTENSIONS", "-device", chip], Path(folder)).split()
     optional = ("subgroup_matrix_multiply_accumulate", "subgroup_2d_block_io", "bfloat16_conversions")
     return {
-        "sub_group_sizes": SUB_GROUP_SIZES[family],
+        "sub_group_sizes": SUB_GROUP_SIZES[chip],
         "has_fp64": "cl_khr_fp64" in extensions,
         **{f"has_{name}": f"cl_intel_{name}" in extensions for name in optional},
     }
@@ -94,18 +92,18 @@ def to_spirv(variant: Variant, device: dict[str, Any]) -> Spirv:
     return Spirv((kept / "kernel.spv").read_bytes(), **json.loads((kept / "facts.json").read_text()))
 
 
-def to_binary(spirv: Spirv, family: str) -> Binary:
+def to_binary(spirv: Spirv, chip: str) -> Binary:
     """Run the driver's half, and return the build that would be launched."""
-    binary = _build(spirv.code, family, spirv.grf_mode)
+    binary = _build(spirv.code, chip, spirv.grf_mode)
     if spirv.grf_mode == "default" and binary.spilled_bytes > REBUILD_ABOVE and spirv.warps <= 32:
-        return _build(spirv.code, family, "256")
+        return _build(spirv.code, chip, "256")
     return binary
 
 
-def _build(code: bytes, family: str, grf_mode: str) -> Binary:
+def _build(code: bytes, chip: str, grf_mode: str) -> Binary:
     def make(folder: Path) -> None:
         (folder / "input.spv").write_bytes(code)
-        ocloc, device = toolchain.ocloc(), ("-device", family)
+        ocloc, device = toolchain.ocloc(), ("-device", chip)
         flags = ("-options", _REGISTER_FLAGS[grf_mode])
         _run([*ocloc, "compile", "-spirv_input", "-file", "input.spv", "-o", "kernel.bin", *device, *flags], folder)
         _run([*ocloc, "disasm", "-file", "kernel.bin", "-dump", "dump", *device], folder)
@@ -115,7 +113,7 @@ def _build(code: bytes, family: str, grf_mode: str) -> Binary:
             raise CompileError("ocloc reported success, but the binary holds no code")
         (folder / "facts.json").write_text(json.dumps(vars(facts)))
 
-    kept = _cached((toolchain.versions(), code, family, grf_mode), make)
+    kept = _cached((toolchain.versions(), code, chip, grf_mode), make)
     return Binary(**json.loads((kept / "facts.json").read_text()))
 
 
@@ -138,7 +136,7 @@ def _cached(inputs: tuple[Any, ...], make: Callable[[Path], None]) -> Path:
     store = toolchain.HOME / "compiled"
     store.mkdir(parents=True, exist_ok=True)
     kept = store / hashlib.sha256(repr(inputs).encode()).hexdigest()
-    with FileLock(kept.with_suffix(".lock")):  # Two families often share their SPIR-V, and ask for it at once.
+    with FileLock(kept.with_suffix(".lock")):  # Two chips often share their SPIR-V, and ask for it at once.
         if not kept.exists():
             with tempfile.TemporaryDirectory(dir=store) as work:
                 folder = Path(work)

@@ -13,9 +13,10 @@ import torch
 
 from sglang_xpu import device, ops
 from sglang_xpu.bench import tables
-from sglang_xpu.ops import tiles
-from sglang_xpu.ops.compare import compare
-from sglang_xpu.ops.spec import Case, Maker, Op
+from sglang_xpu.ops.core import tiles
+from sglang_xpu.ops.core.cases import Case, Maker
+from sglang_xpu.ops.core.compare import compare
+from sglang_xpu.ops.core.op import Op
 from tools.intel import launches, opencl, report, selection, toolchain
 
 TIME_LIMIT = 120  # Seconds for a case. Nearly all of it goes on the runtime's own compile.
@@ -29,15 +30,15 @@ class Outcome:
     failure: str | None = None
 
 
-def families_for(op: Op, case: Case) -> list[str]:
+def chips_for(op: Op, case: Case) -> list[str]:
     """dg2's kernels need nothing that a CPU lacks. bmg's run too where they have a `tl.dot`, which dg2's never do."""
     sources: list[str] = []
     with (
-        device.assume(device.FAMILIES["bmg"]),
+        device.assume(device.CHIPS["bmg"]),
         launches.diverted(lambda used, *_: sources.extend(used.modules.values())),
     ):
         op.triton(**case.build(Maker("cpu", case.dtype)))
-    return ["dg2"] * (not op.declines(device.FAMILIES["dg2"])) + ["bmg"] * any("tl.dot(" in text for text in sources)
+    return ["dg2"] * (not op.declines(device.CHIPS["dg2"])) + ["bmg"] * any("tl.dot(" in text for text in sources)
 
 
 def _small_tiles() -> dict[str, dict[str, int]]:
@@ -52,24 +53,24 @@ def _small_tiles() -> dict[str, dict[str, int]]:
     }
 
 
-def run(op: Op, case: Case, family: str) -> Outcome:
-    """One case at a family's tiles, in this process."""
+def run(op: Op, case: Case, chip: str) -> Outcome:
+    """One case at a chip's tiles, in this process."""
     runtime = opencl.Runtime()
     try:
-        sizes = _small_tiles() if family == "bmg" else {}
-        with device.assume(device.FAMILIES[family]), tiles.trying(sizes), launches.diverted(runtime):
+        sizes = _small_tiles() if chip == "bmg" else {}
+        with device.assume(device.CHIPS[chip]), tiles.trying(sizes), launches.diverted(runtime):
             error = compare(op, case, op.triton, "cpu")
     except Exception as failure:
         return Outcome(failure=f"{type(failure).__name__}: {failure}")
     return Outcome(error, frozenset(variant.name for variant in runtime.built))
 
 
-def run_apart(op: Op, index: int, family: str) -> Outcome:
+def run_apart(op: Op, index: int, chip: str) -> Outcome:
     """One of a declared op's edges in a process of its own: a wrong address is a crash here."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tools.intel.launches"])
     ours, theirs = context.Pipe()
-    child = context.Process(target=_answer, args=(theirs, op.name, index, family))
+    child = context.Process(target=_answer, args=(theirs, op.name, index, chip))
     child.start()
     theirs.close()
     try:
@@ -81,10 +82,10 @@ def run_apart(op: Op, index: int, family: str) -> Outcome:
         child.kill()
 
 
-def _answer(pipe: Connection, name: str, index: int, family: str) -> None:
+def _answer(pipe: Connection, name: str, index: int, chip: str) -> None:
     torch.set_num_threads(1)
     op = ops.declared()[name]
-    pipe.send(run(op, op.edges[index], family))
+    pipe.send(run(op, op.edges[index], chip))
 
 
 def _row(name: str, outcomes: list[Outcome]) -> tuple[str, ...]:
@@ -99,21 +100,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     selection.add_arguments(parser)
     args = selection.parse(parser, argv)
     chosen = [op for op in selection.chosen(args.ops) if args.ops or op.family not in TOO_SLOW]
-    runs = [(op, i, family) for op in chosen for i, case in enumerate(op.edges) for family in families_for(op, case)]
+    runs = [(op, i, chip) for op in chosen for i, case in enumerate(op.edges) for chip in chips_for(op, case)]
     toolchain.triton_site(), toolchain.opencl_prefix()  # Unpacking must not count against a case's time.
 
     outcomes: dict[str, list[Outcome]] = {op.name: [] for op in chosen}
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for (op, index, family), outcome in zip(runs, pool.map(lambda item: run_apart(*item), runs), strict=True):
+        for (op, index, chip), outcome in zip(runs, pool.map(lambda item: run_apart(*item), runs), strict=True):
             outcomes[op.name].append(outcome)
             result = f"FAILED: {outcome.failure}" if outcome.failure else "ok"
-            print(f"{op.name} [{op.edges[index].name}] as on {family}: {result}", flush=True)
+            print(f"{op.name} [{op.edges[index].name}] as on {chip}: {result}", flush=True)
     rows = (_row(*item) for item in outcomes.items())
     table = tables.table(("Op", "Kernels that ran", "Runs right", "Worst error, of the tolerance"), rows)
     print(f"\n{table}")
     if args.docs:
         right = sum(not outcome.failure for group in outcomes.values() for outcome in group)
-        matrix = sum(family == "bmg" for _, _, family in runs)
+        matrix = sum(chip == "bmg" for _, _, chip in runs)
         summary = f"{right} of the {len(runs)} runs of {len(chosen)} ops agree with the reference."
         report.record("executed", f"{summary} {matrix} runs take bmg's matrix kernels, and the others dg2's.")
     return int(any(outcome.failure for group in outcomes.values() for outcome in group))

@@ -1,16 +1,18 @@
 """The launches that the ops' own wrappers make at real models' shapes, found without touching any memory."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from triton.runtime import JITFunction
 
 from sglang_xpu import device
-from sglang_xpu.ops import launch
-from sglang_xpu.ops.models import Model
-from sglang_xpu.ops.spec import Maker, Op
+from sglang_xpu.ops.core import launch
+from sglang_xpu.ops.core.cases import Maker
+from sglang_xpu.ops.core.op import Op
+from sglang_xpu.ops.core.spec import Specs
 from tools.intel.variant import Variant, specialise
 
 Handler = Callable[[Variant, tuple[int, ...], list[tuple[str, Any]]], None]
@@ -18,10 +20,10 @@ Handler = Callable[[Variant, tuple[int, ...], list[tuple[str, Any]]], None]
 
 @dataclass(frozen=True)
 class Use:
-    """A variant that a family needs, and the first call that asked for it."""
+    """A variant that a chip needs, and the first call that asked for it."""
 
     op: str
-    family: str
+    chip: str
     variant: Variant
     call: str
 
@@ -59,18 +61,19 @@ def diverted(handler: Handler) -> Iterator[None]:
         _handlers.pop()
 
 
-def uses(op: Op, family: str, models: Iterable[Model]) -> list[Use]:
-    """Each distinct variant that `op` launches on a family; none if it declines there."""
+def uses(op: Op, chip: str, models: Mapping[str, Specs]) -> list[Use]:
+    """Each distinct variant that `op` launches on a chip; none if it declines there."""
     found: dict[Variant, Use] = {}
-    target = device.FAMILIES[family]
+    target = device.CHIPS[chip]
     if op.declines(target):
         return []
 
-    def note(variant: Variant, *_: Any) -> None:
-        found.setdefault(variant, Use(op.name, family, variant, f"{model.name}, {case.name}"))
+    def note(call: str, variant: Variant, *_: Any) -> None:
+        found.setdefault(variant, Use(op.name, chip, variant, call))
 
-    with device.assume(target), diverted(note):
-        for model in models:
-            for case in (*op.shapes(model), *(op.timed(model) if op.timed else ())):
-                op.triton(**case.build(Maker("meta", case.dtype)))
+    with device.assume(target):
+        for model, specs in models.items():
+            for case in (*op.checked_cases(specs), *op.timed_cases(specs)):
+                with diverted(functools.partial(note, f"{model}, {case.name}")):
+                    op.triton(**case.build(Maker("meta", case.dtype)))
     return list(found.values())

@@ -11,16 +11,16 @@ from tools.intel.verdict import Verdict
 MANUAL = Path(__file__).parents[2] / "docs/intel-compiler.md"
 
 
-def by_kernel(verdicts: Iterable[Verdict], families: Sequence[str]) -> str:
-    """A row for each op and kernel, and a column for each family."""
+def by_kernel(verdicts: Iterable[Verdict], chips: Sequence[str]) -> str:
+    """A row for each op and kernel, and a column for each chip."""
     groups: dict[tuple[str, str], list[Verdict]] = defaultdict(list)
     for verdict in verdicts:
         groups[verdict.use.op, f"`{verdict.use.variant.name}`"].append(verdict)
     rows = (
-        (*key, *(_cell([verdict for verdict in group if verdict.use.family == family]) for family in families))
+        (*key, *(_cell([verdict for verdict in group if verdict.use.chip == chip]) for chip in chips))
         for key, group in groups.items()
     )
-    return table(("Op", "Kernel", *families), rows)
+    return table(("Op", "Kernel", *chips), rows)
 
 
 def _cell(verdicts: list[Verdict]) -> str:
@@ -39,7 +39,7 @@ def line(verdict: Verdict) -> str:
     outcome = verdict.failure or verdict.warning or " ".join(f"{key}={value}" for key, value in vars(binary).items())
     level = "FAILED" if verdict.failure else "WARNING" if verdict.warning else "ok"
     settings = " ".join(f"{key}={value}" for key, value in use.variant.settings.items())
-    return f"{level} {use.variant.name} on {use.family}: {outcome}\n    {use.op}: {use.call}\n    {settings}"
+    return f"{level} {use.variant.name} on {use.chip}: {outcome}\n    {use.op}: {use.call}\n    {settings}"
 
 
 def record(section: str, text: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from sglang_xpu import simulator
 from sglang_xpu.bench.checkpoints import write_model
-from sglang_xpu.ops.models import MODELS
+from sglang_xpu.bench.shapes import LLAMA_8B
 from tools.intel.variant import Variant, specialise
 
 
@@ -52,7 +52,7 @@ def _serve(folder: Path) -> None:
     from sglang import Engine
 
     # A real model's heads, in a model small enough to interpret.
-    model = dataclasses.replace(MODELS[0], hidden=64, intermediate=64, heads=4, kv_heads=1, vocab=64)
+    model = dataclasses.replace(LLAMA_8B, hidden=64, intermediate=64, heads=4, kv_heads=1, vocab=64)
     path = write_model(folder / "model", model, layers=1)
     sizes = {"max_total_tokens": 1024, "max_running_requests": 8, "context_length": 256}
     with Engine(model_path=str(path), load_format="dummy", skip_tokenizer_init=True, **sizes) as engine:

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from sglang_xpu import ops
-from sglang_xpu.ops.spec import Op
+from sglang_xpu.ops.core.op import Op
 
 
 def add_arguments(parser: argparse.ArgumentParser, others: Sequence[str] = ()) -> None:

@@ -1,6 +1,6 @@
 """SGLang's expert kernel, which computes an MoE layer's two products."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,23 +8,24 @@ import torch
 import triton.language as tl
 
 from sglang_xpu import device
-from sglang_xpu.host import stand_in
-from sglang_xpu.ops.models import Model
+from sglang_xpu.integration.core import stand_in
+from sglang_xpu.ops.core.spec import Specs, of_kind
+from sglang_xpu.ops.moe.spec import Experts
 from tools.intel import launches
 from tools.intel.launches import Use
 
 
-def _launch(model: Model, tokens: int, down: bool, ours: bool) -> None:
+def _launch(model: Experts, tokens: int, down: bool, ours: bool) -> None:
     stand_in.install()
     from sglang.kernels.ops.moe import fused_moe_triton_kernels as kernels
     from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config as configs
 
-    from sglang_xpu.host.features.moe_tiles import retile
+    from sglang_xpu.integration.features.moe.tiles import retile
 
     def empty(*shape: int, dtype: torch.dtype = model.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    inner, pairs = model.expert_intermediate, tokens * model.top_k
+    inner, pairs = model.intermediate, tokens * model.top_k
     inputs, outputs = (inner, model.hidden) if down else (model.hidden, 2 * inner)
     problem = tokens, model.experts, inner, model.hidden, model.top_k, None, False
     defaults = SimpleNamespace(deterministic=SimpleNamespace(enable_deterministic_inference=False))
@@ -41,16 +42,17 @@ def _launch(model: Model, tokens: int, down: bool, ours: bool) -> None:
     )  # fmt: skip
 
 
-def uses(families: Sequence[str], models: Sequence[Model], ours: bool = True) -> list[Use]:
+def uses(chips: Sequence[str], models: Mapping[str, Specs], ours: bool = True) -> list[Use]:
     """Decode and prefill, at the plugin's tiles or at SGLang's."""
     found: list[Use] = []
     name = "sglang_experts, " + ("our tiles" if ours else "SGLang's tiles")
-    for family in families:
+    layers = [(model, layer) for model, specs in models.items() for layer in of_kind(Experts, specs)]
+    for chip in chips:
         variants: dict = {}
-        with device.assume(device.FAMILIES[family]):
-            for model in (model for model in models if model.experts):
-                with launches.diverted(lambda variant, *_, into=variants, of=model: into.setdefault(variant, of.name)):
+        with device.assume(device.CHIPS[chip]):
+            for model, layer in layers:
+                with launches.diverted(lambda variant, *_, into=variants, of=model: into.setdefault(variant, of)):
                     for tokens, down in (8, False), (8, True), (4096, False), (4096, True):
-                        _launch(model, tokens, down, ours)
-        found += [Use(name, family, variant, call) for variant, call in variants.items()]
+                        _launch(layer, tokens, down, ours)
+        found += [Use(name, chip, variant, call) for variant, call in variants.items()]
     return found

@@ -2,35 +2,37 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from unittest import mock
 
-from sglang_xpu.ops.models import MODELS, Model
+from sglang_xpu.integration.features.attention.spec import EXAMPLES
+from sglang_xpu.ops.core.spec import LLAMA_8B
 from tools.intel import launches, request
 from tools.intel.launches import Use
 
 
-def attention(families: Sequence[str], models: Sequence[Model], tiles: str = "our") -> list[Use]:
+def attention(chips: Sequence[str], models: Iterable[str], tiles: str = "our") -> list[Use]:
     """Prefill and decode as they launch with the plugin, named by head size."""
-    from sglang_xpu.host.attention_ops import OPS  # This imports SGLang.
+    from sglang_xpu.integration.features.attention.checks import OPS  # This imports SGLang.
 
+    layers = {model: EXAMPLES[model] for model in models if model in EXAMPLES}
     return [
         dataclasses.replace(use, op=f"{op.name}, head {size}, {tiles} tiles")
         for op in OPS
-        for size in sorted({model.head_size for model in models})
-        for family in families
-        for use in launches.uses(op, family, [model for model in models if model.head_size == size])
+        for size in sorted({spec.head_size for spec in layers.values()})
+        for chip in chips
+        for use in launches.uses(op, chip, {model: (spec,) for model, spec in layers.items() if spec.head_size == size})
     ]
 
 
-def attention_unaided(families: Sequence[str]) -> list[Use]:
+def attention_unaided(chips: Sequence[str]) -> list[Use]:
     """The same at SGLang's own tiles. They spill enough to compile slowly, so there is one model."""
     with mock.patch.dict(os.environ, SGLANG_XPU_PROVIDER="attention=sglang"):
-        return attention(families, MODELS[:1], tiles="SGLang's")
+        return attention(chips, [LLAMA_8B], tiles="SGLang's")
 
 
-def bookkeeping(families: Sequence[str]) -> list[Use]:
-    """All else that a request launches. Its attention is left to `attention`, which knows each family's tiles."""
-    covered = {use.variant.name for use in attention(["bmg"], MODELS[:1])}
+def bookkeeping(chips: Sequence[str]) -> list[Use]:
+    """All else that a request launches. Its attention is left to `attention`, which knows each chip's tiles."""
+    covered = {use.variant.name for use in attention(["bmg"], [LLAMA_8B])}
     variants = [variant for variant in request.record() if variant.name not in covered]
-    return [Use("sglang_request", family, variant, "a Llama request") for variant in variants for family in families]
+    return [Use("sglang_request", chip, variant, "a Llama request") for variant in variants for chip in chips]

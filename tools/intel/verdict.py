@@ -21,12 +21,12 @@ class Verdict:
 def judge(use: Use) -> Verdict:
     """SGLang's kernels must compile too, but their spills and their `tl.dot`s are only reported."""
     try:
-        spirv = compiler.to_spirv(use.variant, compiler.features(use.family))
+        spirv = compiler.to_spirv(use.variant, compiler.features(use.chip))
         if spirv.has_float64:
             return Verdict(use, failure="uses float64")
-        if use.ours and spirv.has_dot and not device.FAMILIES[use.family].matrix_units:
-            return Verdict(use, failure="uses tl.dot, and this family gives it no matrix units")
-        binary = compiler.to_binary(spirv, use.family)
+        if use.ours and spirv.has_dot and not device.CHIPS[use.chip].matrix_units:
+            return Verdict(use, failure="uses tl.dot, and this chip gives it no matrix units")
+        binary = compiler.to_binary(spirv, use.chip)
     except CompileError as error:
         return Verdict(use, failure=f"does not compile: {error}")
     if use.ours and spirv.has_dot and not binary.dpas:

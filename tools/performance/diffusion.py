@@ -21,7 +21,9 @@ def blocks() -> dict[str, str]:
             ["Rows", "Heads", "Ours", "torch's flash", "cuDNN", "Over flash", "Over cuDNN"],
             map(_attention, kernels["attention_tflops"]),
         ),
-        "fusions": table(["Op", "Form", "Ours, µs", "torch, µs", "Floor over ours"], map(_fusion, kernels["fusions"])),
+        "fusions": table(
+            ["Op", "Form", "Ours, µs", "torch, µs", "Share of the hardware's limit"], map(_fusion, kernels["fusions"])
+        ),
         "block": table(
             ["Block", "ms", "Over ours"],
             ([way, figure(block[key]), figure(block[key] / block["ours_ms"])] for way, key in ways.items()),

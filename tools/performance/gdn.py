@@ -34,5 +34,5 @@ def _engine() -> str:
 
 
 def blocks() -> dict[str, str]:
-    head = ["Measure", "Batch or tokens", "Ours, µs", "SGLang, µs", "Times faster", "Floor over ours"]
+    head = ["Measure", "Batch or tokens", "Ours, µs", "SGLang, µs", "Times faster", "Share of the hardware's limit"]
     return {"gdn": table(head, _layer()), "gdn_serving": _engine()}

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from sglang_xpu import ops
 from sglang_xpu.bench import tables
-from sglang_xpu.ops.lora import cases
-from sglang_xpu.ops.models import MODELS
+from sglang_xpu.ops.core.spec import LLAMA_8B, of_kind
+from sglang_xpu.ops.lora.spec import LoraLinear
 from tools.performance.results import Row, read
 
 LAYERS, ADAPTERS, REQUESTS, PROMPT = 32, 4, 8, 512  # of workload A
@@ -22,33 +23,39 @@ def _costs(rows: Sequence[Row], title: str, workload: str) -> dict[str, float]:
     return {r["backend"]: r[time] for r in tables.costs(rows) if (r["mode"], r["workload"]) == (mode, workload)}
 
 
-def _share(rows: Sequence[Row], title: str, workload: str, peers: Sequence[str]) -> str:
+def _beside_best(rows: Sequence[Row], title: str, workload: str, peers: Sequence[str]) -> str:
     cost = _costs(rows, title, workload)
     best = min(peers, key=cost.__getitem__)
-    return f"{cost['xpu'] / cost[best]:.2f} of `{best}`'s"
+    return f"{cost['xpu']:.2f} ms, against {cost[best]:.2f} ms with SGLang's `{best}`"
 
 
 def _floor(title: str, bytes_per_second: float) -> float:
     """The milliseconds that moving workload A's LoRA bytes takes at the device's copy speed."""
-    model, tokens = MODELS[0], REQUESTS * (PROMPT if title == "Prefill" else 1)
-    weights = sum(model.lora_rank * (inputs * len(widths) + sum(widths)) for inputs, widths in cases.layers(model))
-    row = sum(inputs + 2 * sum(widths) for inputs, widths in cases.layers(model))
-    row -= sum(2 * sum(widths) for _, widths in cases.mlp_layers(model))  # the activation reads these anyway
+    layers, tokens = of_kind(LoraLinear, ops.examples()[LLAMA_8B]), REQUESTS * (PROMPT if title == "Prefill" else 1)
+    weights = sum(each.rank * (each.inputs * len(each.widths) + sum(each.widths)) for each in layers)
+    row = sum(each.inputs + 2 * sum(each.widths) for each in layers)
+    row -= sum(2 * sum(each.widths) for each in layers if each.feeds_silu)  # the activation reads these anyway
     return LAYERS * 2 * (ADAPTERS * weights + tokens * row) / bytes_per_second * 1e3
 
 
 def _summary() -> str:
     results = read("lora_serving")
-    rows = results["rows"]
 
-    def line(title: str) -> list[str]:
-        peers = ON_XPU, (*ON_XPU, "triton_v2")
-        shares = (", ".join(_share(rows, title, workload, some) for workload in "AB") for some in peers)
-        ours, floor = _costs(rows, title, "A")["xpu"], _floor(title, results["bytes_per_second"])
-        return [title, f"{ours:.2f}", f"{floor:.2f}", *shares]
+    def line(title: str, workload: str) -> list[str]:
+        cost = _costs(results["rows"], title, workload)
+        peers = (min(some, key=cost.__getitem__) for some in (ON_XPU, (*ON_XPU, "triton_v2")))
+        limit = f"{_floor(title, results['bytes_per_second']):.2f}" if workload == "A" else ""
+        return [title, workload, f"{cost['xpu']:.2f}", *(f"{cost[peer]:.2f} (`{peer}`)" for peer in peers), limit]
 
-    head = ["Cost of LoRA", "Ours, A (ms)", "Memory floor (ms)", "Best peer for an XPU: A, B", "Best peer: A, B"]
-    return tables.table(head, map(line, MEASURES))
+    head = [
+        "Time that LoRA adds, ms",
+        "Workload",
+        "Ours",
+        "SGLang's best on an XPU",
+        "SGLang's best",
+        "The hardware's limit",
+    ]
+    return tables.table(head, (line(title, workload) for title in MEASURES for workload in "AB"))
 
 
 def _matrix() -> str:
@@ -68,7 +75,7 @@ def blocks() -> dict[str, str]:
 
 def headline() -> str:
     rows = read("lora_serving")["rows"]
-    lines = ([title, *(_share(rows, title, workload, ON_XPU) for workload in "AB")] for title in MEASURES)
+    lines = ([title, *(_beside_best(rows, title, workload, ON_XPU) for workload in "AB")] for title in MEASURES)
     return tables.table(["Time that LoRA adds", "512 tokens in, 64 out", "1,024 in, 128 out"], lines)
 
 

@@ -30,5 +30,5 @@ def blocks() -> dict[str, str]:
     return {
         "moe_serving": tables.serving(read("moe_serving")["rows"]),
         "moe_align": _by_tokens(align, "Our memory, MB", "bytes", 1e6),
-        "moe_layer": _by_tokens(layer, "Floor", "floor_us", 1),
+        "moe_layer": _by_tokens(layer, "The hardware's limit", "floor_us", 1),
     }

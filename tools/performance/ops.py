@@ -24,5 +24,11 @@ def _line(op: str, rows: list[Row]) -> list[str]:
 
 def blocks() -> dict[str, str]:
     by_op = itertools.groupby(read("ops")["ops"], lambda row: row["op"])
-    head = ["Op", "Than SGLang, eager", "Than SGLang, graph", "Than torch, graph", "Floor over ours, largest case"]
+    head = [
+        "Op",
+        "Than SGLang, eager",
+        "Than SGLang, graph",
+        "Than torch, graph",
+        "Share of the hardware's limit, largest case",
+    ]
     return {"ops": table(head, (_line(op, list(rows)) for op, rows in by_op))}

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from sglang_xpu.ops.models import Model
+from sglang_xpu.bench.shapes import Shape
 
 
-def write_model(folder: Path, model: Model, layers: int) -> Path:
+def write_model(folder: Path, model: Shape, layers: int) -> Path:
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -21,15 +21,16 @@ def write_model(folder: Path, model: Model, layers: int) -> Path:
         "head_dim": model.head_size,
         "vocab_size": model.vocab,
         "max_position_embeddings": 8192,
+        "dtype": str(model.dtype).removeprefix("torch."),
     }
     if model.experts:
         config |= {
             "architectures": ["Qwen3MoeForCausalLM"],
             "model_type": "qwen3_moe",
-            "intermediate_size": model.top_k * model.expert_intermediate,  # no layer has it, but it sizes LoRA buffers
+            "intermediate_size": model.top_k * model.intermediate,  # no layer has it, but it sizes LoRA buffers
             "num_experts": model.experts,
             "num_experts_per_tok": model.top_k,
-            "moe_intermediate_size": model.expert_intermediate,
+            "moe_intermediate_size": model.intermediate,
             "norm_topk_prob": True,
         }
     folder.mkdir(parents=True)
@@ -37,7 +38,7 @@ def write_model(folder: Path, model: Model, layers: int) -> Path:
     return folder
 
 
-def write_adapter(folder: Path, model: Model, layers: int, rank: int) -> Path:
+def write_adapter(folder: Path, model: Shape, layers: int, rank: int) -> Path:
     """One on all of attention's projections, and all of the MLP's or the experts'."""
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
     projections = {
@@ -46,7 +47,7 @@ def write_adapter(folder: Path, model: Model, layers: int, rank: int) -> Path:
         "self_attn.v_proj": (model.hidden, keys),
         "self_attn.o_proj": (queries, model.hidden),
     }
-    mlp, inner = ("mlp.experts", model.expert_intermediate) if model.experts else ("mlp", model.intermediate)
+    mlp, inner = "mlp.experts" if model.experts else "mlp", model.intermediate
     projections |= {
         f"{mlp}.gate_proj": (model.hidden, inner),
         f"{mlp}.up_proj": (model.hidden, inner),

@@ -5,16 +5,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from sglang_xpu import device, host, ops
-from sglang_xpu.bench import inputs, timing
-from sglang_xpu.ops.models import Model
-from sglang_xpu.ops.spec import Op
+from sglang_xpu import device, integration, ops
+from sglang_xpu.bench.limits import Limits
+from sglang_xpu.bench.tables import OURS, TORCH
+from sglang_xpu.ops.core.op import Op
+from sglang_xpu.ops.core.spec import Specs
+from sglang_xpu.providers import inputs, timing
 from sglang_xpu.providers.selfcheck.trial import brief
 
 
 @dataclass(frozen=True)
 class Row:
-    """Times are in microseconds: by implementation, with and without the host's share."""
+    """Times are in microseconds: by implementation, with and without the CPU's share."""
 
     op: str
     case: str
@@ -24,10 +26,10 @@ class Row:
     failed: dict[str, str] = field(default_factory=dict)  # by implementation, why it has no time
 
 
-def measure(models: Sequence[Model], limits: timing.Limits, graphs: bool) -> Iterator[Row]:
+def measure(models: Sequence[Specs], limits: Limits, graphs: bool) -> Iterator[Row]:
     """Each op at the shapes of the first of these models that uses it."""
     for op in ops.declared().values():
-        for case in next(filter(None, (inputs.timed_cases(op, model) for model in models)), []):
+        for case in next(filter(None, map(op.timed_cases, models)), []):
             yield compare(op, case.name, inputs.copies(op, case), limits, graphs)
 
 
@@ -35,7 +37,7 @@ def compare(
     op: Op,
     case: str,
     sets: list[dict[str, Any]],
-    limits: timing.Limits,
+    limits: Limits,
     graphs: bool,
     with_torch: bool = True,
     clock: timing.Clock = timing.seconds,
@@ -56,11 +58,11 @@ def compare(
 
 
 def _rivals(op: Op, with_torch: bool) -> Iterator[tuple[str, Callable[..., timing.Call | None], bool]]:
-    host.activate()  # SGLang cannot be imported without an sgl_kernel
-    from sglang_xpu.host import peers
+    integration.activate()  # SGLang cannot be imported without an sgl_kernel
+    from sglang_xpu.integration.core import peers
 
     if not op.declines(device.current()):
-        yield "ours", partial(partial, op.triton), True
+        yield OURS, partial(partial, op.triton), True
     if with_torch:
-        yield "torch", partial(partial, op.torch), True
+        yield TORCH, partial(partial, op.torch), True
     yield from ((f"sglang {peer.name}", peer.prepare, peer.graphs) for peer in peers.of(op.name))

@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sglang_xpu import settings
-from sglang_xpu.bench import inputs, timing
-from sglang_xpu.ops.compare import TOLERANCE, distance
-from sglang_xpu.ops.lora import cases, dispatch
-from sglang_xpu.ops.models import Model
+from sglang_xpu.ops.core.comparison import TOLERANCE, distance
+from sglang_xpu.ops.core.spec import Specs, of_kind
+from sglang_xpu.ops.lora import cases
+from sglang_xpu.ops.lora.kernels import dispatch
+from sglang_xpu.ops.lora.spec import LoraLinear
+from sglang_xpu.providers import inputs, timing
 
 REQUESTS = 8
 
@@ -19,12 +21,12 @@ REQUESTS = 8
 class Block:
     """A model's adapted layers with their base weights, for a small decode batch."""
 
-    def __init__(self, model: Model) -> None:
-        make, ranks = inputs.OnDevice(settings.device_kind(), model.dtype), (model.lora_rank,) * 4
+    def __init__(self, specs: Specs) -> None:
         self.layers: list[dict[str, Any]] = []
-        for width, widths in cases.layers(model):
-            layer = cases.linear(make, width, widths, model.lora_rank, ranks, (REQUESTS, 1), graph=True)
-            weight = make.normal(sum(widths), width, std=width**-0.5)
+        for spec in of_kind(LoraLinear, specs):
+            make, ranks = inputs.OnDevice(settings.device_kind(), spec.dtype), (spec.rank,) * 4
+            layer = cases.linear(make, spec.inputs, spec.widths, spec.rank, ranks, (REQUESTS, 1), graph=True)
+            weight = make.normal(sum(spec.widths), spec.inputs, std=spec.inputs**-0.5)
             self.layers.append(layer | {"base": partial(F.linear, layer["x"], weight)})
 
     def added(self, clock: timing.Clock) -> float:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from sglang_xpu.bench import checkpoints
+from sglang_xpu.bench.shapes import Shape
 from sglang_xpu.bench.tables import NO_LORA
-from sglang_xpu.host.remote_engine import RemoteEngine
-from sglang_xpu.ops.models import Model
+from sglang_xpu.integration.core.remote_engine import RemoteEngine
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Workload:
         return [(f"{index}-rank-{rank}", rank) for index, rank in enumerate(self.ranks)]
 
 
+LEAST_SLOTS = 8  # SGLang's default for --max-device-loras
 WORKLOADS = (Workload("A", 512, 64), Workload("B", 1024, 128))
 
 
@@ -49,7 +50,7 @@ class Row:
 
 
 def measure(
-    model: Model,
+    model: Shape,
     layers: int,
     setups: Sequence[Setup],
     workloads: Sequence[Workload] = WORKLOADS,
@@ -86,7 +87,7 @@ def _stop(engines: dict[Setup, RemoteEngine]) -> None:
         engine.wait()
 
 
-def _write(folder: Path, model: Model, layers: int, workloads: Sequence[Workload]) -> tuple[dict, dict]:
+def _write(folder: Path, model: Shape, layers: int, workloads: Sequence[Workload]) -> tuple[dict, dict]:
     """The files, and the engine's options without and for LoRA."""
     adapters = dict(adapter for workload in workloads for adapter in workload.adapters)
     paths = {
@@ -106,7 +107,7 @@ def _write(folder: Path, model: Model, layers: int, workloads: Sequence[Workload
     }
     lora = {
         "lora_paths": [f"{name}={paths[rank]}" for name, rank in adapters.items()],
-        "max_device_loras": max(model.lora_slots, *(len(workload.ranks) + 1 for workload in workloads)),
+        "max_device_loras": max(LEAST_SLOTS, *(len(workload.ranks) + 1 for workload in workloads)),
     }
     return options, lora
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 NO_LORA = "none"  # in place of a back end
+OURS, TORCH = "ours", "torch"  # in a row of `bench --json`, every other implementation is one of SGLang's
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -16,17 +17,18 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def kernels(rows: Sequence[dict[str, Any]]) -> str:
     """Each mode's cell has the fastest of SGLang's kernels. What failed is listed below the table."""
 
-    def cell(row: dict[str, Any], who: str) -> str:
-        modes = ([time for name, time in row[mode].items() if name.startswith(who)] for mode in ("eager", "graph"))
+    def cell(row: dict[str, Any], names: Sequence[str]) -> str:
+        modes = ([row[mode][name] for name in names if name in row[mode]] for mode in ("eager", "graph"))
         return " / ".join(f"{min(times):.1f}" for times in modes if times)
 
     def line(row: dict[str, Any]) -> list[str]:
-        peer = min((name for name in row["eager"] if name.startswith("sglang")), key=row["eager"].get, default="")
-        times = (cell(row, who) for who in ("ours", "torch", "sglang"))
-        return [row["op"], row["case"], *times, peer.removeprefix("sglang "), f"{row['floor']:.1f}"]
+        peers = [name for name in row["eager"] if name not in (OURS, TORCH)]
+        fastest = min(peers, key=row["eager"].get, default="")
+        times = (cell(row, names) for names in ([OURS], [TORCH], peers))
+        return [row["op"], row["case"], *times, fastest.removeprefix("sglang "), f"{row['floor']:.1f}"]
 
     failures = [f"\n{r['op']} [{r['case']}] failed in {who}: {why}" for r in rows for who, why in r["failed"].items()]
-    head = ["op", "case", "ours", "torch", "SGLang", "SGLang's fastest eager kernel", "floor"]
+    head = ["op", "case", "ours", "torch", "SGLang", "SGLang's fastest eager kernel", "hardware's limit"]
     return "\n".join([table(head, map(line, rows)), *failures])
 
 

@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sglang_xpu import device, ops, providers, settings
-from sglang_xpu.bench import inputs, overlap, timing
-from sglang_xpu.ops import launch, tiles
-from sglang_xpu.ops.compare import compare
-from sglang_xpu.ops.models import Model
-from sglang_xpu.ops.spec import Case, Maker, Op
-from sglang_xpu.providers import tuned
+from sglang_xpu.bench import overlap
+from sglang_xpu.ops.core import launch, tiles
+from sglang_xpu.ops.core.cases import Case, Maker
+from sglang_xpu.ops.core.compare import compare
+from sglang_xpu.ops.core.op import Op
+from sglang_xpu.ops.core.spec import Specs
+from sglang_xpu.providers import inputs, race, timing, tuned
+from sglang_xpu.providers.race import WORTHWHILE
 from sglang_xpu.providers.selfcheck.trial import brief
 
-WORTHWHILE = 0.97  # a smaller gain may be noise
 OVERLAP = "overlap"  # the one value that changes no launch, only its stream
 
 
@@ -27,32 +28,35 @@ class Step(NamedTuple):
     name: str = ""
     value: Any = None
 
-    def __str__(self) -> str:
+    @property
+    def key(self) -> str:
+        """Its name in a tuning file, which must stay the same in every release."""
         return f"{self.table} {self.name}={self.value}" if self.table else f"{self.op.name} providers"
 
 
 class Tuner:
-    def __init__(self, model: Model, file: Path, clock: timing.Clock = timing.seconds) -> None:
-        self.model, self.file, self.clock = model, file, clock
-        self.tuning = tuned.read(file) if file.exists() else tuned.Tuning()
+    def __init__(self, specs: Specs, file: Path, clock: timing.Clock = timing.seconds) -> None:
+        self.specs, self.file, self.clock = specs, file, clock
+        self.tuning = tuned.read(file)
         self._times: dict[tuple[Any, ...], float] = {}
         self._right: set[tuple[Any, ...]] = set()
 
     def steps(self) -> list[Step]:
         """Those not yet tried. Tables take turns, so that a run which is cut short has helped them all."""
-        used = {name: op for name, op in ops.declared().items() if inputs.timed_cases(op, self.model)}
+        used = {name: op for name, op in ops.declared().items() if op.timed_cases(self.specs)}
+        owners = {op.family: op for op in reversed(used.values())} | used  # a table may bear a family's name
         turns = [
             [Step(op, table.name, name, value) for name, values in table.space.items() for value in values]
             for table in tiles.TABLES.values()
-            if (op := used.get(table.name.partition(":")[0])) and not op.declines(device.current())
+            if (op := owners.get(table.name.partition(":")[0])) and not op.declines(device.current())
         ]
         every = [*filter(None, itertools.chain(*itertools.zip_longest(*turns))), *map(Step, used.values())]
         every.sort(key=lambda step: step.name == OVERLAP)  # a capture that fails may spoil the process
-        return [step for step in every if str(step) not in self.tuning.tried]
+        return [step for step in every if step.key not in self.tuning.tried]
 
     def take(self, step: Step) -> str:
         """Says how it went. The step is on file before it runs, so one that kills the process is not run again."""
-        self.tuning.tried.append(str(step))
+        self.tuning.tried.append(step.key)
         tuned.save(self.file, self.tuning)
         try:
             with tiles.trying(self.tuning.tiles):
@@ -64,7 +68,7 @@ class Tuner:
             raise
         except Exception as error:
             if not device.works():  # every later step would fail too, and be on file as tried
-                raise OSError(f"The device failed under {step}: {brief(error)}. Run this again to go on.") from None
+                raise OSError(f"The device failed under {step.key}: {brief(error)}. Run this again to go on.") from None
             return f"dropped: {brief(error)}"
         finally:
             tuned.save(self.file, self.tuning)
@@ -75,7 +79,7 @@ class Tuner:
     def _try_overlap(self, step: Step) -> str:
         if tiles.TABLES[step.table].pick()[step.name] == step.value:
             return "no change"
-        block, change, pairs = overlap.Block(self.model), self._change(step), []
+        block, change, pairs = overlap.Block(self.specs), self._change(step), []
         for _ in range(3):
             before = block.added(self.clock)
             with tiles.trying(change):
@@ -90,7 +94,7 @@ class Tuner:
         return f"{outcome}: kept"
 
     def _try_value(self, step: Step) -> str:
-        op, cases, change = step.op, inputs.timed_cases(step.op, self.model), self._change(step)
+        op, cases, change = step.op, step.op.timed_cases(self.specs), self._change(step)
         before = [_launches(op, case) for case in cases]
         with tiles.trying(change):
             changed = [case for case, old in zip(cases, before, strict=True) if _launches(op, case) != old]
@@ -108,18 +112,12 @@ class Tuner:
         return f"{ratio:.2f} of the time: kept"
 
     def _try_providers(self, op: Op) -> str:
-        """By eager time, the host's share included, since that is what most servers run."""
-        times: dict[str, float] = {}
-        runs = providers.runnable(op.name)
-        for provider, run in runs.items():
-            sets = (inputs.copies(op, case) for case in inputs.timed_cases(op, self.model))
-            times[provider] = statistics.geometric_mean(self.clock(inputs.calls(run, each), False) for each in sets)
-        usual, fastest = next(iter(times)), min(times, key=times.__getitem__)
-        if times[fastest] > WORTHWHILE * times[usual]:
+        winner, usual, seconds = race.run(op, op.timed_cases(self.specs), self.clock)
+        if winner == usual:
             return f"{usual} stays"
-        self._check(op, runs[fastest])
-        self.tuning.providers[op.name] = fastest
-        return f"{fastest} takes {times[fastest] / times[usual]:.2f} of {usual}'s time: kept"
+        self._check(op, providers.runnable(op.name)[winner])
+        self.tuning.providers[op.name] = winner
+        return f"{winner} takes {seconds[winner] / seconds[usual]:.2f} of {usual}'s time: kept"
 
     def _ratio(self, op: Op, cases: list[Case], change: dict[str, dict[str, Any]]) -> float:
         with tiles.trying(change):
@@ -132,7 +130,7 @@ class Tuner:
         return self._times[key]
 
     def _check(self, op: Op, run: Callable[..., Any]) -> None:
-        for case in op.shapes(self.model):
+        for case in op.checked_cases(self.specs):
             if (key := (op.name, case.name, run, _launches(op, case))) not in self._right:
                 compare(op, case, run, settings.device_kind())
                 self._right.add(key)

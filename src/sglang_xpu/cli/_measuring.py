@@ -1,14 +1,20 @@
-"""What `tune` and `bench` share: a real GPU, and a model's sizes."""
+"""What `tune` and `bench` share: a real GPU, and a model's layers."""
 
 import argparse
-import dataclasses
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
-import torch
-import triton
-
-from sglang_xpu import device, settings
+from sglang_xpu import device, integration, settings
+from sglang_xpu.bench import checkpoints, shapes
 from sglang_xpu.cli import Stop, require_settings
-from sglang_xpu.ops.models import MODELS, Model
+from sglang_xpu.ops.core.spec import Specs
+from sglang_xpu.providers.selfcheck.trial import brief
+
+DEFAULT = shapes.LLAMA_8B
 
 
 def _positive(text: str) -> int:
@@ -18,29 +24,45 @@ def _positive(text: str) -> int:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", metavar="PATH", help=f"a folder or hub name; by default, {MODELS[0].name}'s shapes")
+    parser.add_argument("--model", metavar="PATH", help=f"a folder or hub name; by default, {DEFAULT.name}'s shapes")
     parser.add_argument("--dtype", default="auto", choices=["auto", "float16", "bfloat16", "float32"])
     parser.add_argument("--tp-size", type=_positive, default=1, metavar="N", help="as for the server")
     parser.add_argument("--max-lora-rank", type=_positive, default=16, metavar="N", help="as for the server")
 
 
-def model(args: argparse.Namespace) -> Model:
-    if args.model is None:
-        if args.tp_size > 1:
-            raise Stop("--tp-size needs --model.")
-        dtype = MODELS[0].dtype if args.dtype == "auto" else getattr(torch, args.dtype)
-        return dataclasses.replace(MODELS[0], dtype=dtype, lora_rank=args.max_lora_rank)
-    from sglang_xpu.bench import configs
+def specs(args: argparse.Namespace) -> Specs:
+    """The layers that a server with these flags and an adapter on every projection would have on its first GPU."""
+    if args.model is None and args.tp_size > 1:
+        raise Stop("--tp-size needs --model.")
+    if why := integration.why_inactive():
+        raise Stop(f"The plugin is off: {why}.")
+    with tempfile.TemporaryDirectory() as folder, output_to_stderr():
+        integration.activate()
+        from sglang_xpu.integration.core import unloaded
 
-    try:
-        return configs.read(args.model, args.dtype, args.tp_size, args.max_lora_rank)
-    except (OSError, ValueError, AttributeError) as error:
-        raise Stop(f"{args.model!r} has no language model's config that can be read: {error}") from None
+        path = args.model or checkpoints.write_model(Path(folder, "model"), DEFAULT, layers=1)
+        try:
+            return unloaded.specs(str(path), args.max_lora_rank, dtype=args.dtype, tp_size=args.tp_size)
+        except Exception as error:
+            raise Stop(f"SGLang cannot build a language model from {str(path)!r}: {brief(error)}") from None
 
 
 def require_gpu() -> None:
     require_settings()
     if not device.present():
         raise Stop(f"torch sees no {settings.device_kind().upper()} device, and `sglang-xpu doctor` says why.")
-    if triton.knobs.runtime.interpret:
+    if device.interpreted():
         raise Stop("Triton is interpreted here, so times would say nothing about a GPU.")
+
+
+@contextlib.contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """SGLang's processes print too, and would spoil the report."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)

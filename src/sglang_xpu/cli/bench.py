@@ -4,18 +4,17 @@ Progress goes to standard error, and the report to standard output.
 """
 
 import argparse
-import contextlib
 import dataclasses
 import json
-import os
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from sglang_xpu import device, host
-from sglang_xpu.bench import kernels, serving, tables, timing
+from sglang_xpu import device, ops
+from sglang_xpu.bench import kernels, serving, shapes, tables
+from sglang_xpu.bench.limits import Limits, measure_limits
 from sglang_xpu.cli import Stop, _measuring, _packages
-from sglang_xpu.ops.models import MODELS, Model
+from sglang_xpu.ops.core.spec import Specs
 from sglang_xpu.providers import tuned
 
 FORMAT = 1
@@ -33,57 +32,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _measuring.require_gpu()
-    if why := host.why_inactive():
-        raise Stop(f"The plugin is off: {why}.")
-    model, limits = _measuring.model(args), timing.limits()
+    specs, limits = _measuring.specs(args), measure_limits()
     device.module().empty_cache()
-    tuned.apply(model)
-    models = [model] if args.model else [model, *MODELS]
+    tuned.apply(specs)
+    models = [specs] if args.model else [specs, *ops.examples().values()]
     rows: list[dict[str, Any]] = []
     try:
-        with _output_to_stderr():
-            for row in _serve(model, args.graphs) if args.serve else kernels.measure(models, limits, args.graphs):
+        with _measuring.output_to_stderr():
+            for row in _serve(args, specs) if args.serve else kernels.measure(models, limits, args.graphs):
                 rows.append(dataclasses.asdict(row))
                 print(*(value for value in rows[-1].values() if isinstance(value, str)), file=sys.stderr)
     except RuntimeError as error:
         raise Stop(f"{error}\nThe report ends there.") from None
     finally:
-        print(_report(args, model, limits, rows))
+        print(_report(args, limits, rows))
     return 0
 
 
-def _report(args: argparse.Namespace, model: Model, limits: timing.Limits, rows: list[dict[str, Any]]) -> str:
+def _report(args: argparse.Namespace, limits: Limits, rows: list[dict[str, Any]]) -> str:
     gpu, versions = device.current(), _packages.versions()
     if args.json:
-        head = {"format": FORMAT, "versions": versions, "device": dataclasses.asdict(gpu), "model": model.name}
+        head = {"format": FORMAT, "versions": versions, "device": gpu.as_json(), "model": _name(args)}
         return json.dumps(head | dataclasses.asdict(limits) | {"serving" if args.serve else "ops": rows}, indent=1)
     installed = ", ".join(f"{name} {found}" for name, found in versions.items() if found)
     speeds = (
         f"Copies {limits.bytes_per_second / 1e9:.0f} GB/s, multiplies {limits.flops_per_second / 1e12:.0f} TFLOP/s."
     )
-    unit = f"Microseconds, eager{' / graph' * args.graphs}:"
+    unit = "Microseconds, eager / graph:" if args.graphs else "Microseconds, eager:"
     body = tables.serving(rows) if args.serve else f"{unit}\n\n{tables.kernels(rows)}"
     return f"{gpu.name}, driver {gpu.driver}; {installed}\n{speeds}\n\n{body}"
 
 
-def _serve(model: Model, graphs: bool) -> Iterator[Any]:
-    from sglang_xpu.host import stand_in
-
-    stand_in.install()
-    backends = [tables.NO_LORA, "xpu", "triton", "csgmv", *["intel_xpu"] * (not stand_in.installed())]
-    setups = [serving.Setup(backend, mode) for mode in ["eager", *["graph"] * graphs] for backend in backends]
-    workloads = [dataclasses.replace(each, ranks=(model.lora_rank,) * 4) for each in serving.WORKLOADS]
-    yield from serving.measure(model, SERVED_LAYERS, setups, workloads)
+def _name(args: argparse.Namespace) -> str:
+    return args.model or _measuring.DEFAULT.name
 
 
-@contextlib.contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """SGLang's processes print too, and would spoil the report."""
-    kept = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(kept, 1)
-        os.close(kept)
+def _serve(args: argparse.Namespace, specs: Specs) -> Iterator[Any]:
+    from sglang_xpu.integration.core import stand_in
+
+    backends = [tables.NO_LORA, "xpu", "triton", "csgmv"]
+    if not stand_in.installed():
+        backends.append("intel_xpu")
+    modes = ["eager", "graph"] if args.graphs else ["eager"]
+    setups = [serving.Setup(backend, mode) for mode in modes for backend in backends]
+    workloads = [dataclasses.replace(each, ranks=(args.max_lora_rank,) * 4) for each in serving.WORKLOADS]
+    yield from serving.measure(shapes.nearest(_name(args), specs), SERVED_LAYERS, setups, workloads)

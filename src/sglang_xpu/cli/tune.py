@@ -8,6 +8,7 @@ import time
 
 from sglang_xpu.bench.tuner import OVERLAP, Tuner
 from sglang_xpu.cli import Stop, _measuring
+from sglang_xpu.ops.core.spec import of_kind
 from sglang_xpu.providers import tuned
 
 
@@ -18,14 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _measuring.require_gpu()
-    end, model = time.monotonic() + args.minutes * 60, _measuring.model(args)
-    file = tuned.path(model if args.model else None)
+    end, specs = time.monotonic() + args.minutes * 60, _measuring.specs(args)
+    file = tuned.path(of_kind(tuned.Outline, specs)[0] if args.model else None)
     try:
-        tuner = Tuner(model, file)
+        tuner = Tuner(specs, file)
         steps = tuner.steps()
         for count, step in enumerate(steps, 1):
             if time.monotonic() < end or step.name == OVERLAP:  # that one must come last, and is worth the wait
-                print(f"[{count}/{len(steps)}] {step}:", end=" ", flush=True)
+                print(f"[{count}/{len(steps)}] {step.key}:", end=" ", flush=True)
                 print(tuner.take(step))
         left = len(tuner.steps())
     except (OSError, ValueError) as error:

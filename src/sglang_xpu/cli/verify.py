@@ -6,7 +6,6 @@ status 1 if a case is wrong, crashes, hangs or cannot be run.
 
 import argparse
 import contextlib
-import dataclasses
 import functools
 import itertools
 import json
@@ -14,13 +13,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import triton
-
-from sglang_xpu import device, host, ops, settings
+from sglang_xpu import device, integration, ops, settings
 from sglang_xpu.cli import Stop, _packages, require_settings
-from sglang_xpu.ops.models import MODELS, Model
+from sglang_xpu.ops.core.op import family_of
 from sglang_xpu.providers.selfcheck.checker import Checker, Lost
-from sglang_xpu.providers.selfcheck.trial import Entry, Outcome, Suite, Trial, cases_of, offered
+from sglang_xpu.providers.selfcheck.trial import Entry, Outcome, Suite, Trial, entries, offered
 
 FORMAT = 1
 ATTENTION = "sglang_attention"
@@ -43,38 +40,41 @@ def run(args: argparse.Namespace) -> int:
             f"torch sees no {settings.device_kind().upper()} device, and `sglang-xpu doctor` says why. "
             "Without a GPU, run `sglang-xpu simulate sglang-xpu verify`."
         )
-    models = () if triton.knobs.runtime.interpret else MODELS  # the interpreter would take hours over them
+    models = {} if device.interpreted() else ops.examples()
+    specs = tuple(spec for layers in models.values() for spec in layers)
     wanted = set(args.ops or known)
-    rows = list(_run("ops", functools.partial(offered, models, edges=True), wanted)) if wanted - {ATTENTION} else []
+    rows = list(_run("ops", functools.partial(offered, specs, edges=True), wanted)) if wanted - {ATTENTION} else []
     if ATTENTION in wanted:
-        rows += _run(ATTENTION, functools.partial(_attention, models), None)
+        rows += _run(ATTENTION, functools.partial(_attention, list(models)), None)
     report = {
         "format": FORMAT,
         "ok": not any(row["failure"] for row in rows),
         "versions": _packages.versions(),
-        "device": dataclasses.asdict(device.current()),
-        "models": [model.name for model in models],
+        "device": device.current().as_json(),
+        "models": list(models),
         "cases": rows,
     }
     print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
     return 0 if report["ok"] else 1
 
 
-def _attention(models: tuple[Model, ...]) -> Iterator[Entry]:
+def _attention(models: list[str]) -> Iterator[Entry]:
     """Runs in the checking process, which alone imports SGLang."""
-    if why := host.why_inactive():
+    if why := integration.why_inactive():
         raise RuntimeError(why)
-    host.register()
-    from sglang_xpu.host.attention_ops import OPS
+    integration.register()
+    from sglang_xpu.integration.features.attention.checks import OPS
+    from sglang_xpu.integration.features.attention.spec import EXAMPLES
 
-    return (Entry(op, "sglang", op.triton, case) for op in OPS for case in cases_of(op, models, edges=True))
+    specs = tuple(EXAMPLES[model] for model in models if model in EXAMPLES)
+    return (entry for op in OPS for entry in entries(op, "sglang", op.triton, specs, edges=True))
 
 
 def _run(name: str, suite: Suite, wanted: set[str] | None) -> Iterator[Row]:
     print(f"Loading {name}...", file=sys.stderr)
     with contextlib.closing(Checker(suite)) as checker:
         try:
-            trials = [t for t in checker.trials() if wanted is None or wanted & {t.op, t.op.partition(".")[0]}]
+            trials = [t for t in checker.trials() if wanted is None or wanted & {t.op, family_of(t.op)}]
         except Lost as lost:
             yield _row(Trial(name, "-", "every case"), Outcome(str(lost)))
             return
@@ -96,7 +96,7 @@ def _row(trial: Trial, outcome: Outcome) -> Row:
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     gpu, rows = report["device"], report["cases"]
-    yield f"{gpu['name']}, family {gpu['family']}, driver {gpu['driver']}"
+    yield f"{gpu['name']}, chip {gpu['family']}, driver {gpu['driver']}"
     yield ", ".join(f"{name} {found or 'not installed'}" for name, found in report["versions"].items())
     shapes = f" and the shapes of {', '.join(report['models'])}" if report["models"] else " only: Triton is interpreted"
     yield f"Edge cases{shapes}.\n"

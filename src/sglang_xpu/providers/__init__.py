@@ -10,6 +10,8 @@ from typing import Any
 import pluggy
 
 from sglang_xpu import device, ops, settings
+from sglang_xpu.ops.core.op import family_of
+from sglang_xpu.ops.core.spec import Specs, of_kind
 from sglang_xpu.providers import offers as interface
 from sglang_xpu.providers.offers import Offer, hookimpl
 
@@ -18,8 +20,6 @@ __all__ = ["Choice", "Offer", "add", "by_hand", "check_settings", "choice", "hoo
 logger = logging.getLogger(__name__)
 
 BUILT_IN = ("triton", "torch", "sglang")
-_rejected: dict[tuple[str, str], str] = {}
-_preferred: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -27,46 +27,66 @@ class Choice:
     provider: str
     run: Callable[..., Any] | None
     why: str
+    usual: bool = False  # true unless a setting, a measurement or a refusal made the choice
 
 
-@functools.cache
-def _manager() -> pluggy.PluginManager:
-    manager = pluggy.PluginManager("sglang_xpu")
-    manager.add_hookspecs(interface)
-    manager.register(interface.Torch(), "torch")
-    manager.register(interface.Triton(), "triton")
-    manager.load_setuptools_entrypoints("sglang_xpu")
-    manager.check_pending()
-    return manager
+class Registry:
+    """The providers of this process, and what it has learnt about them."""
+
+    def __init__(self) -> None:
+        self.rejected: dict[tuple[str, str], str] = {}  # why, by op and provider
+        self.preferred: dict[str, str] = {}  # by op
+        self.plugins = pluggy.PluginManager("sglang_xpu")
+        self.plugins.add_hookspecs(interface)
+        self.plugins.register(interface.Torch(), "torch")
+        self.plugins.register(interface.Triton(), "triton")
+        self.plugins.load_setuptools_entrypoints("sglang_xpu")
+        self.plugins.check_pending()
+
+
+registry = functools.cache(Registry)
+
+
+def packages() -> dict[str, str]:
+    """The versions of the installed packages that add a provider."""
+    return {package.name: package.version for _, package in registry().plugins.list_plugin_distinfo()}
 
 
 def add(provider: object, name: str) -> None:
-    if not _manager().has_plugin(name):
-        _manager().register(provider, name)
+    if not registry().plugins.has_plugin(name):
+        registry().plugins.register(provider, name)
         device.replan()
 
 
 def reject(op: str, provider: str, why: str) -> None:
     """Takes a provider's offer for an op off the table."""
-    _rejected[op, provider] = why
+    registry().rejected[op, provider] = why
     device.replan()
+
+
+def fit(name: str, specs: Specs) -> None:
+    """Takes our kernels for an op off the table if they decline one of these layers."""
+    op = ops.declared()[name]
+    if why := next(filter(None, map(op.declines_spec, of_kind(op.spec, specs))), None):
+        reject(name, "triton", why)
+        logger.warning("sglang-xpu: %s serves %s, because %s.", choice(name).provider, name, why)
 
 
 def prefer(op: str, provider: str) -> None:
     """Puts a provider that measured fastest first. A choice by hand and a rejection still come before it."""
-    _preferred[op] = provider
+    registry().preferred[op] = provider
     device.replan()
 
 
 def offers(name: str) -> list[Offer]:
     """Every offer for an op, the best first."""
-    found = _manager().hook.sglang_xpu_offer(op=ops.declared()[name], device=device.current())
-    found = [dataclasses.replace(o, declined=_rejected.get((name, o.provider), o.declined)) for o in found]
-    return sorted(found, key=lambda offer: (offer.provider != _preferred.get(name), -offer.priority))
+    found = registry().plugins.hook.sglang_xpu_offer(op=ops.declared()[name], device=device.current())
+    found = [dataclasses.replace(o, declined=registry().rejected.get((name, o.provider), o.declined)) for o in found]
+    return sorted(found, key=lambda offer: (offer.provider != preferred(name), -offer.priority))
 
 
 def preferred(op: str) -> str | None:
-    return _preferred.get(op)
+    return registry().preferred.get(op)
 
 
 def runnable(name: str) -> dict[str, Callable[..., Any]]:
@@ -77,13 +97,13 @@ def runnable(name: str) -> dict[str, Callable[..., Any]]:
 def by_hand(name: str) -> str | None:
     """The provider that SGLANG_XPU_PROVIDER names for an op or family."""
     chosen = settings.providers()
-    return chosen.get(name) or chosen.get(name.partition(".")[0]) or chosen.get("")
+    return chosen.get(name) or chosen.get(family_of(name)) or chosen.get("")
 
 
 def check_settings() -> None:
     """Refuses a SGLANG_XPU_PROVIDER that names what does not exist. It does not touch the device."""
     targets = sorted({name for op in ops.declared().values() for name in (op.name, op.family)})
-    known = sorted({*BUILT_IN, *(name for name, _ in _manager().list_name_plugin())})
+    known = sorted({*BUILT_IN, *(name for name, _ in registry().plugins.list_name_plugin())})
     for target, provider in settings.providers().items():
         if target and target not in targets:
             raise ValueError(f"SGLANG_XPU_PROVIDER names the op {target!r}. The ops are: {', '.join(targets)}.")
@@ -105,8 +125,11 @@ def choice(name: str) -> Choice:
         why = next((offer.declined for offer in everyone if offer.provider == wanted), "it has no such op")
         logger.warning("sglang-xpu: %s cannot serve %s (%s), so %s does.", wanted, name, why, best.provider)
     passed_over = [f"{offer.provider}: {offer.declined}" for offer in everyone[: everyone.index(best)]]
-    usual = "measured fastest" if _preferred.get(name) == best.provider else "the default"
-    return Choice(best.provider, best.run, "; ".join(passed_over) or usual)
+    if passed_over:
+        return Choice(best.provider, best.run, "; ".join(passed_over))
+    if preferred(name) == best.provider:
+        return Choice(best.provider, best.run, "measured fastest")
+    return Choice(best.provider, best.run, "the default", usual=True)
 
 
 @device.planned
@@ -114,9 +137,8 @@ def serve(name: str) -> Callable[..., Any]:
     """The chosen implementation of an op."""
     chosen = choice(name)
     if chosen.run is None:
-        family = name.partition(".")[0]
         raise RuntimeError(
             f"{name} is left to SGLang ({chosen.why}), yet this launch needs ours: "
-            f"add {family}=triton to SGLANG_XPU_PROVIDER."
+            f"set {name}=triton in SGLANG_XPU_PROVIDER."
         )
     return chosen.run

@@ -13,7 +13,7 @@ from typing import Any
 import pluggy
 
 from sglang_xpu.device import Device
-from sglang_xpu.ops.spec import Op
+from sglang_xpu.ops.core.op import Op
 
 hookimpl = pluggy.HookimplMarker("sglang_xpu")
 

@@ -1,82 +1,68 @@
-"""Where torch has Intel's own tuned kernel, it is timed beside ours on the user's GPU, and the faster serves.
+"""Times an op's providers on the user's GPU. `tune` races every op; a server races only where torch has Intel's kernel.
 
-The winner is saved: two providers round differently, and a seed should give the same video after a restart.
+A server saves the winner: two providers round differently, and a seed should give the same video after a restart.
 """
 
-import json
 import logging
 import math
-import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-import triton
 
 from sglang_xpu import device, ops, providers, settings
-from sglang_xpu.ops.models import Model
-from sglang_xpu.ops.spec import Case, Maker
-from sglang_xpu.providers.files import write_json
-from sglang_xpu.providers.selfcheck.saved import Saved
+from sglang_xpu.ops.core.cases import Case
+from sglang_xpu.ops.core.op import Op
+from sglang_xpu.ops.core.spec import Specs
+from sglang_xpu.providers import circumstances, inputs, store, timing
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-ROUNDS = 3
+WORTHWHILE = 0.97  # a smaller gain may be noise
 
 
-def prefer_fastest(name: str, model: Model) -> bool:
+class Result(NamedTuple):
+    winner: str
+    usual: str  # who would serve without a race
+    seconds: dict[str, float]  # by provider
+
+
+def run(op: Op, cases: Sequence[Case], clock: timing.Clock = timing.seconds) -> Result:
+    """Judges by eager time, which counts the cost of a launch. The usual provider wins unless another is well ahead."""
+
+    def seconds(implementation: Callable[..., Any]) -> float:
+        try:
+            return statistics.geometric_mean(
+                clock(inputs.calls(implementation, inputs.copies(op, case)), False) for case in cases
+            )
+        except torch.OutOfMemoryError:  # SDPA stores every score when it has no fused kernel for a shape
+            return math.inf
+
+    times = {provider: seconds(implementation) for provider, implementation in providers.runnable(op.name).items()}
+    usual, fastest = next(iter(times)), min(times, key=times.__getitem__)
+    return Result(fastest if times[fastest] <= WORTHWHILE * times[usual] else usual, usual, times)
+
+
+def prefer_fastest(name: str, specs: Specs) -> bool:
     """Whether that changed who serves the op. Only the first model to ask in a process has a say."""
-    op, before = ops.declared()[name], providers.choice(name)
-    runs = providers.runnable(name)
-    if len(runs) < 2 or providers.by_hand(name) or providers.preferred(name) == before.provider or _interpreted():
+    op, before, runnable = ops.declared()[name], providers.choice(name).provider, providers.runnable(name)
+    if len(runnable) < 2 or providers.by_hand(name) or providers.preferred(name) == before or device.interpreted():
         return False
-    case = next(iter((op.timed or op.shapes)(model)))
-    path = settings.cache_dir() / f"fastest-{name}-{Saved().key}.json"
-    winners = _read(path)
-    if winners.get(case.name) not in runs:
-        taken = _seconds(runs, case)
-        logger.info("sglang-xpu: %s takes %s", name, ", ".join(f"{t * 1e3:.2f} ms in {p}" for p, t in taken.items()))
-        winners[case.name] = min(taken, key=taken.__getitem__)
-        _write(path, winners)
+    case = op.timed_cases(specs)[0]
+    path = settings.cache_dir() / f"fastest-{name}-{circumstances.key()}.json"
+    winners = store.read_or_warn(path, FORMAT, parse, "The providers are timed again.") or {}
+    if winners.get(case.name) not in runnable:
+        result = run(op, [case])
+        times = (f"{seconds * 1e3:.2f} ms in {provider}" for provider, seconds in result.seconds.items())
+        logger.info("sglang-xpu: %s takes %s", name, ", ".join(times))
+        winners[case.name] = result.winner
+        store.write_or_warn(path, FORMAT, {"winners": winners}, "Each start will time the providers.")
     providers.prefer(name, winners[case.name])
-    return winners[case.name] != before.provider
+    return winners[case.name] != before
 
 
-def _interpreted() -> bool:
-    return bool(triton.knobs.runtime.interpret)  # the interpreter would take hours over a case worth timing
-
-
-def _seconds(runs: dict[str, Callable[..., Any]], case: Case) -> dict[str, float]:
-    """Each one's best round, which leaves out the one in which it compiles."""
-    arguments, best = case.build(Maker(settings.device_kind(), case.dtype)), dict.fromkeys(runs, math.inf)
-    for _ in range(ROUNDS):
-        for provider, run in runs.items():
-            device.module().synchronize()
-            start = time.perf_counter()
-            try:
-                run(**arguments)
-            except torch.OutOfMemoryError:  # SDPA stores every score when it has no fused kernel for a shape
-                continue
-            device.module().synchronize()
-            best[provider] = min(best[provider], time.perf_counter() - start)
-    return best
-
-
-def _read(path: Path) -> dict[str, str]:
-    try:
-        content = json.loads(path.read_bytes())
-        return {case: str(winner) for case, winner in content["winners"].items() if content["format"] == FORMAT}
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        logger.warning("sglang-xpu: ignoring %s, which cannot be read (%r).", path, error)
-        return {}
-
-
-def _write(path: Path, winners: dict[str, str]) -> None:
-    try:
-        write_json(path, {"format": FORMAT, "winners": winners})
-    except OSError as error:
-        logger.warning("sglang-xpu: cannot save which provider is faster (%s), so each start times them.", error)
+def parse(content: dict[str, Any]) -> dict[str, str]:
+    """The winners, by case."""
+    return {case: str(winner) for case, winner in content["winners"].items()}

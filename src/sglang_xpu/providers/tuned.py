@@ -1,7 +1,6 @@
 """What `sglang-xpu tune` found: a file for each GPU and model, and one for each GPU that serves any other model."""
 
 import dataclasses
-import json
 import logging
 import re
 from dataclasses import dataclass, field
@@ -9,14 +8,27 @@ from pathlib import Path
 from typing import Any
 
 from sglang_xpu import device, ops, providers, settings
-from sglang_xpu.ops import tiles
-from sglang_xpu.ops.models import Model
-from sglang_xpu.providers.files import write_json
+from sglang_xpu.ops.core import tiles
+from sglang_xpu.ops.core.spec import Spec, Specs, of_kind
+from sglang_xpu.providers import store
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
 RETIRED = ("gdn.buffered:flush",)  # the tables of kernels that are gone. A file keeps them, and nothing reads them.
+REMEDY = "Delete it, and run `sglang-xpu tune` again."
+
+
+@dataclass(frozen=True)
+class Outline(Spec):
+    """What tells one model's tuning file from another's. No op reads it."""
+
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab: int
+    quantisation: str = ""  # such as "awq-4"; empty for weights that are not quantised
 
 
 @dataclass
@@ -26,46 +38,54 @@ class Tuning:
     tried: list[str] = field(default_factory=list)  # so that a second run goes on where the first ended
 
 
-def path(model: Model | None) -> Path:
-    gpu = re.sub(r"\W+", "-", device.current().name).strip("-")
-    sizes = (
-        (model.hidden, model.heads, model.kv_heads, model.head_size, model.vocab, model.dtype) if model else ("any",)
-    )
-    return settings.cache_dir() / "tuning" / f"{gpu}.{'-'.join(map(str, sizes)).replace('torch.', '')}.json"
+def _file_name(words: str) -> str:
+    return re.sub(r"\W+", "-", words).strip("-")
+
+
+def path(model: Outline | None) -> Path:
+    """With None, the file for any model."""
+    name = "any"
+    if model:
+        sizes = model.hidden, model.heads, model.kv_heads, model.head_size, model.vocab
+        name = " ".join([*map(str, sizes), str(model.dtype).removeprefix("torch."), model.quantisation])
+    return settings.cache_dir() / "tuning" / f"{_file_name(device.current().name)}.{_file_name(name)}.json"
 
 
 def save(file: Path, tuning: Tuning) -> None:
-    write_json(file, {"format": FORMAT} | dataclasses.asdict(tuning))
+    store.write(file, FORMAT, dataclasses.asdict(tuning))
 
 
 def read(file: Path) -> Tuning:
-    """Raises ValueError, naming the file, if it is not one of ours."""
+    """An empty tuning if there is no such file. Raises ValueError if it cannot be used."""
     try:
-        content = json.loads(file.read_bytes())
-        if content["format"] != FORMAT:
-            raise ValueError(f"its format is {content['format']}, and this release reads {FORMAT}")
-        tuning = Tuning(dict(content["tiles"]), dict(content["providers"]), list(content["tried"]))
-        ops.declared()  # which fills the tables
-        for table in tuning.tiles.keys() - RETIRED:
-            for name, value in tuning.tiles[table].items():
-                if not any(value == ok and type(value) is type(ok) for ok in tiles.TABLES[table].space[name]):
-                    raise ValueError(f"{table} cannot have {name} = {value!r}")
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"{file} cannot be used ({error!r}). Delete it, and run `sglang-xpu tune` again.") from None
+        return store.read(file, FORMAT, _parse) or Tuning()
+    except store.Unreadable as error:
+        raise ValueError(f"{error} {REMEDY}") from None
+
+
+def _parse(content: dict[str, Any]) -> Tuning:
+    tuning = Tuning(dict(content["tiles"]), dict(content["providers"]), list(content["tried"]))
+    ops.declared()  # which fills the tables
+    for table in tuning.tiles.keys() - RETIRED:
+        for name, value in tuning.tiles[table].items():
+            if not any(value == ok and type(value) is type(ok) for ok in tiles.TABLES[table].space[name]):
+                raise ValueError(f"{table} cannot have {name} = {value!r}")
     return tuning
 
 
-def apply(model: Model) -> None:
-    """Serves with the tuning for this model, or else with the one for any, if there is one."""
-    file = next((file for file in (path(model), path(None)) if file.is_file()), None)
-    if file is None:
-        return
-    try:
-        tuning = read(file)
-    except ValueError as error:
-        logger.warning("sglang-xpu: serving with the built-in tiles. %s", error)
-        return
-    tiles.adopt(tuning.tiles)
-    for op, provider in tuning.providers.items():
-        providers.prefer(op, provider)
-    logger.info("sglang-xpu: tuned by %s", file)
+def apply(specs: Specs) -> None:
+    """Serves with the first tuning that there is: for this model, for the same model unquantised, or for any model."""
+    models = of_kind(Outline, specs)
+    unquantised = [dataclasses.replace(model, quantisation="") for model in models]
+    for file in map(path, [*models, *unquantised, None]):
+        try:
+            tuning = store.read(file, FORMAT, _parse)
+        except store.Unreadable as error:
+            logger.warning("sglang-xpu: serving with the built-in tiles. %s %s", error, REMEDY)
+            return
+        if tuning:
+            tiles.adopt(tuning.tiles)
+            for op, provider in tuning.providers.items():
+                providers.prefer(op, provider)
+            logger.info("sglang-xpu: tuned by %s", file)
+            return

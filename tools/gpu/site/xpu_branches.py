@@ -45,7 +45,7 @@ def answer_by_caller(device):
 
     device.is_cuda, device.is_xpu = answering(device.is_cuda, False), answering(device.is_xpu, True)
     # On CUDA, SGLang may import sgl_kernel before it asks for a platform.
-    from sglang_xpu.host import stand_in
+    from sglang_xpu.integration.core import stand_in
 
     stand_in.ABSENT = ("scalar_type",)  # on CUDA it cannot do without the others' names
     stand_in.install()

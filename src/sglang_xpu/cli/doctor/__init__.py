@@ -6,42 +6,72 @@ It exits with status 1 if serving would fail. It works where torch, Triton or SG
 import argparse
 import json
 import sys
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 from sglang_xpu.cli.doctor.examination import examine
 
+WIDTH = 100
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--all", action="store_true", help="list every seam and op, and not only the unusual ones")
 
 
 def run(args: argparse.Namespace) -> int:
     print("Examining. Importing torch and SGLang can take a minute.", file=sys.stderr)
     report = examine()
-    print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
+    print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report, args.all)))
     return 0 if report["ok"] else 1
 
 
-def _lines(report: dict[str, Any]) -> Iterator[str]:
+def _lines(report: dict[str, Any], everything: bool) -> Iterator[str]:
     facts = {name: found or "not installed" for name, found in report["versions"].items()}
     facts["Intel GPUs"] = ", ".join(report["pci"]) or "none on the PCI bus"
     for index, gpu in enumerate(report["devices"]):
-        facts[f"{gpu['kind']}:{index}"] = f"{gpu['name']}, family {gpu['family']}, driver {gpu['driver']}"
+        facts[f"{gpu['kind']}:{index}"] = f"{gpu['name']}, chip {gpu['family']}, driver {gpu['driver']}"
     facts["active"] = f"{'yes' if report['active'] else 'no'}: {report['why']}"
     facts["test kernel"] = "right" if report["kernel_ran"] else "did not run"
     if report["sgl_kernel"]:
         facts["sgl_kernel"] = report["sgl_kernel"]
     yield from (f"{name:<12} {fact}" for name, fact in facts.items())
 
-    yield "\nSeams" if report["seams"] else "\nSeams: not checked"
-    for seam in report["seams"]:
-        yield f"  {seam['state']:<8} {seam['target']}\n           {seam['problem'] or seam['reason']}"
-    yield "\nOps" if report["ops"] else "\nOps: not checked"
-    width = max((len(op["op"]) for op in report["ops"]), default=0)
-    yield from (f"  {op['op']:<{width}}  {op['provider']:<7} {op['why']}" for op in report["ops"])
+    yield from _seams(report["seams"], everything)
+    yield from _ops(report["ops"], everything)
 
     for finding in sorted(report["findings"], key=lambda finding: finding["fatal"]):
         fix = finding["fix"].replace("\n", "\n       ")
         yield f"\n{'PROBLEM' if finding['fatal'] else 'Warning'} ({finding['name']}): {finding['cause']}\n  Fix: {fix}"
     yield "\nReady to serve." if report["ok"] else "\nServing would fail."
+
+
+def _seams(seams: list[dict[str, Any]], everything: bool) -> Iterator[str]:
+    yield "\nSeams in force, by feature" if seams else "\nSeams: not checked"
+    features: dict[str, list[dict[str, Any]]] = {}
+    for seam in seams:
+        features.setdefault(seam["feature"], []).append(seam)
+    counts = {name: f"{sum(s['state'] == 'applied' for s in own)}/{len(own)}" for name, own in features.items()}
+    if not everything:
+        yield from _wrapped(" ".join(f"{name}={count}" for name, count in counts.items()))
+    for name, own in features.items():
+        if listed := [seam for seam in own if everything or seam["problem"]]:
+            yield f"  {name}: {counts[name]}"
+        for seam in listed:
+            yield f"    {seam['state']:<8} {seam['target']}\n             {seam['problem'] or seam['reason']}"
+
+
+def _ops(ops: list[dict[str, Any]], everything: bool) -> Iterator[str]:
+    yield "\nOps" if ops else "\nOps: not checked"
+    groups: dict[tuple[str, str], list[str]] = {}
+    for op in ops:
+        groups.setdefault((op["provider"], op["why"]), []).append(op["op"])
+    usual = {(op["provider"], op["why"]) for op in ops if op["usual"]}
+    for (provider, why), names in groups.items():
+        listed = f"{len(names)} ops" if (provider, why) in usual and not everything else ", ".join(names)
+        yield from _wrapped(f"{provider} serves {listed} ({why})")
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, WIDTH, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)

@@ -19,6 +19,8 @@ from sglang_xpu.cli.setup import SGLANG
 FORMAT = 1
 LIMIT = 300  # seconds for the probe
 
+_DIFFUSION = "sglang-xpu setup --diffusion"
+
 Stages = dict[str, dict[str, Any]]
 
 
@@ -28,7 +30,10 @@ def examine() -> dict[str, Any]:
     stages = ["devices"] if _packages.folder("torch") and "settings" not in names else []
     skipped = next((finding.cause for finding in variables if finding.name != "settings"), None)
     if stages and not skipped and not any(finding.fatal for finding in packages):
-        stages += ["kernel", *(["sglang"] if _packages.version("sglang") else []), "choices"]
+        stages.append("kernel")
+        if _packages.version("sglang"):
+            stages += ["sglang", "diffusion"] if _packages.version("diffusers") else ["sglang"]
+        stages.append("choices")
     # torch imports whatever registers itself as one of its back ends, and IPEX does.
     seen = _probe(stages, {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"} if "ipex" in names else {})
 
@@ -50,7 +55,7 @@ def examine() -> dict[str, Any]:
         "why": inactive or f"torch sees a device of kind {settings.device_kind()}",
         "kernel_ran": ran,
         "sgl_kernel": seen.get("sglang", {}).get("sgl_kernel"),
-        "seams": seen.get("sglang", {}).get("seams", []),
+        "seams": _seams(seen),
         "ops": seen.get("choices", {}).get("ops", []),
         "findings": [dataclasses.asdict(finding) for finding in findings],
     }
@@ -76,12 +81,16 @@ def _probe(stages: list[str], variables: dict[str, str]) -> Stages:
     return seen
 
 
+def _seams(seen: Stages) -> list[dict[str, Any]]:
+    return [seam for stage in ("sglang", "diffusion") for seam in seen.get(stage, {}).get("seams", ())]
+
+
 def _sglang_version() -> Iterator[Finding]:
     found, supported = _packages.version("sglang"), SGLANG.partition("==")[2]
     if not found:
         yield Finding("sglang", "SGLang is not installed.", "sglang-xpu setup")
     elif found != supported:
-        cause = f"SGLang is {found}, and we support {supported}. It runs only if every seam matches."
+        cause = f"SGLang is {found}, and we support {supported}. A launch runs if the seams that it needs match."
         yield Finding("sglang-version", cause, "sglang-xpu setup", fatal=False)
 
 
@@ -97,8 +106,15 @@ def _from_probe(seen: Stages) -> Iterator[Finding]:
             yield Finding(name, f"{what}: {error}", fix)
     if seen.get("devices", {}).get("inactive"):
         yield _inactive()
-    if broken := [seam["target"] for seam in seen.get("sglang", {}).get("seams", ()) if seam["problem"]]:
-        yield Finding("seams", f"This SGLang differs from what we hook into: {', '.join(broken)}.", "sglang-xpu setup")
+    if error := seen.get("diffusion", {}).get("error"):
+        yield Finding("diffusion", f"SGLang's diffusion runtime does not start: {error}", _DIFFUSION, fatal=False)
+    if broken := [seam for seam in _seams(seen) if seam["problem"]]:
+        names = ", ".join(dict.fromkeys(seam["feature"] for seam in broken))
+        fatal = any(seam["stops"] == "all" and seam in seen["sglang"]["seams"] for seam in broken)
+        outcome = "No language model can be served." if fatal else "Only a launch that needs them is affected."
+        yield Finding(
+            "seams", f"This SGLang has changed what these features use: {names}. {outcome}", "sglang-xpu setup", fatal
+        )
     if failed := seen.get("choices", {}).get("failed"):
         fix = f"Run `sglang-xpu verify` for a bug report. To check again, delete {seen['choices']['file']}"
         yield Finding("self-check", f"An earlier start found fault with {', '.join(failed)}.", fix, settings.strict())

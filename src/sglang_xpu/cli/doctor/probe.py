@@ -5,7 +5,6 @@ usage: python -m sglang_xpu.cli.doctor.probe FILE STAGE...
 Each stage adds a line of JSON to FILE as it ends, so what was learnt before a crash is kept.
 """
 
-import dataclasses
 import json
 import sys
 import traceback
@@ -13,18 +12,18 @@ from typing import Any
 
 
 def devices() -> dict[str, Any]:
-    from sglang_xpu import device, host
+    from sglang_xpu import device, integration
 
     found = []
     for index in range(device.module().device_count() if device.present() else 0):
         device.module().set_device(index)
-        found.append(dataclasses.asdict(device.current()))
-    return {"devices": found, "inactive": host.why_inactive()}
+        found.append(device.current().as_json())
+    return {"devices": found, "inactive": integration.why_inactive()}
 
 
 def kernel() -> dict[str, Any]:
     from sglang_xpu import ops, settings
-    from sglang_xpu.ops.compare import compare
+    from sglang_xpu.ops.core.compare import compare
 
     op = ops.declared()["norm.rms"]
     compare(op, op.edges[0], op.triton, settings.device_kind())
@@ -32,9 +31,15 @@ def kernel() -> dict[str, Any]:
 
 
 def sglang() -> dict[str, Any]:
-    from sglang_xpu.host import diagnosis
+    from sglang_xpu.integration.core import diagnosis
 
     return {"seams": diagnosis.seams(), "sgl_kernel": diagnosis.sgl_kernel()}
+
+
+def diffusion() -> dict[str, Any]:
+    from sglang_xpu.integration.core import diagnosis
+
+    return {"seams": diagnosis.diffusion_seams()}
 
 
 def choices() -> dict[str, Any]:
@@ -49,7 +54,10 @@ def choices() -> dict[str, Any]:
             providers.reject(trial.op, trial.provider, f"failed the self-check on [{trial.case}]: {why}")
     chosen = {name: providers.choice(name) for name in ops.declared()}
     return {
-        "ops": [{"op": name, "provider": choice.provider, "why": choice.why} for name, choice in chosen.items()],
+        "ops": [
+            {"op": name, "provider": choice.provider, "why": choice.why, "usual": choice.usual}
+            for name, choice in chosen.items()
+        ],
         "failed": sorted({f"{trial.op} ({trial.provider})" for trial in failed}),
         "file": str(saved.path),
     }

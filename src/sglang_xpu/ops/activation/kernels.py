@@ -4,9 +4,9 @@ import triton.language as tl
 from torch import Tensor
 
 from sglang_xpu.device import planned
-from sglang_xpu.ops.launch import Binding, kernel
-from sglang_xpu.ops.rows import block, matrix
-from sglang_xpu.ops.tiles import Tiles, cdiv
+from sglang_xpu.ops.core.launch import Binding, kernel
+from sglang_xpu.ops.core.rows import block, matrix
+from sglang_xpu.ops.core.tiles import Tiles, cdiv
 
 TILES = Tiles(
     "activation",

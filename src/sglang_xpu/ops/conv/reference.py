@@ -1,4 +1,4 @@
-"""The causal convolution, a token at a time. `kernels` has the shapes."""
+"""The causal convolution, a token at a time. `kernels.sequences` has the shapes."""
 
 import torch
 import torch.nn.functional as F

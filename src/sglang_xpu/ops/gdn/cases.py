@@ -1,6 +1,7 @@
 """Inputs for the gated delta ops, laid out as a model lays them out: views of projections, and pools with gaps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,8 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sglang_xpu.ops.conv.cases import TREE, before_poison, packing, pool, slot_list
+from sglang_xpu.ops.core.cases import FLOATS, Case, Maker, case
+from sglang_xpu.ops.core.op import Work
+from sglang_xpu.ops.gdn.kernels.step import SMALL_TOKENS
 from sglang_xpu.ops.gdn.layout import SNAPSHOT_GRID, Ring
-from sglang_xpu.ops.spec import Maker
+from sglang_xpu.ops.gdn.spec import GatedDelta
 
 Pair = tuple[int, int]  # of the keys, then of the values
 
@@ -101,3 +105,102 @@ def step(
         "slots": make.ints(slots),
         "ring": _ring(make, slots, arguments["pool"], heads[0], ring) if ring else None,
     }
+
+
+SMALL: dict[str, Any] = {"heads": (2, 4), "sizes": (32, 32)}
+ODD: dict[str, Any] = {"heads": (1, 3), "sizes": (24, 40)}
+HALVED: dict[str, Any] = {"heads": (1, 1), "sizes": (16, 16), "kept": torch.bfloat16, "bias": torch.bfloat16}
+PADDED = (0, -1, 3, 1)
+DECODE_EDGES = [
+    *(case(decode, dtype, slots=(0, -1, 3), **SMALL) for dtype in FLOATS),
+    case(decode, torch.float32, slots=(1,), **ODD),
+    case(decode, torch.float16, slots=(-1, 2), **HALVED),
+]
+BUFFERED_EDGES = [
+    case(buffered, torch.bfloat16, slots=PADDED, ring=16, **SMALL),
+    case(buffered, torch.float32, slots=(2, 0, 1, 3), ring=3, **ODD),
+    case(buffered, torch.float16, slots=(0, 1), ring=1, **HALVED),
+]
+STEP_EDGES = [
+    *(case(step, dtype, slots=(0, -1, 3), **SMALL) for dtype in FLOATS),
+    case(step, torch.float32, slots=(1,), width=3, **ODD),
+    case(step, torch.float32, slots=(4, 0, -1, 3, 1), width=3, **ODD),
+    case(step, torch.bfloat16, slots=5, **SMALL),
+    case(step, torch.float16, slots=(-1, 2), **HALVED),
+    case(step, torch.bfloat16, slots=PADDED, ring=16, **SMALL),
+    case(step, torch.float32, slots=(2, 0, 1, 3), ring=3, **ODD),
+]
+VERIFY_EDGES = [
+    case(verify, torch.float32, slots=(0, -1, 3), tree=True, heads=(1, 2), sizes=(24, 12)),
+    case(verify, torch.bfloat16, slots=(1,), tree=False, **SMALL),
+    case(verify, torch.float16, slots=(-1, 0), tree=False, **HALVED),
+]
+PREFILL_EDGES = [
+    case(
+        prefill,
+        torch.float32,
+        lengths=(1, 5, 63, 64, 65, 69, 133),
+        marked=True,
+        **HALVED | {"kept": None},
+    ),
+    case(prefill, torch.float32, lengths=(0, 20), **ODD),
+    case(prefill, torch.bfloat16, lengths=(70, 3), marked=True, **SMALL),
+    case(prefill, torch.float16, lengths=(130,), **HALVED),
+]
+
+
+def _case(build: Callable[..., dict[str, Any]], spec: GatedDelta, **batch: Any) -> Case:
+    return case(build, spec.dtype, **batch, heads=spec.heads, sizes=spec.sizes, kept=spec.state_dtype)
+
+
+def decode_checked(spec: GatedDelta) -> list[Case]:
+    return [_case(decode, spec, slots=(0,))]
+
+
+def decode_timed(spec: GatedDelta) -> list[Case]:
+    return [_case(decode, spec, slots=batch) for batch in (8, 64)]
+
+
+def buffered_checked(spec: GatedDelta) -> list[Case]:
+    return [_case(buffered, spec, slots=(0, 1), ring=spec.ring)]
+
+
+def buffered_timed(spec: GatedDelta) -> list[Case]:
+    return [_case(buffered, spec, slots=64, ring=spec.ring)]
+
+
+def step_checked(spec: GatedDelta) -> list[Case]:
+    direct = [_case(step, spec, slots=slots, width=spec.conv_width) for slots in ((0,), SMALL_TOKENS + 1)]
+    return [*direct, _case(step, spec, slots=(0, 1), ring=spec.ring, width=spec.conv_width)]
+
+
+def step_timed(spec: GatedDelta) -> list[Case]:
+    direct = [_case(step, spec, slots=batch, width=spec.conv_width) for batch in (1, 8, 64)]
+    return [*direct, _case(step, spec, slots=64, ring=spec.ring, width=spec.conv_width)]
+
+
+def verify_checked(spec: GatedDelta) -> list[Case]:
+    """A tree's branch resumes from a stored state, so its results are no finer than the pool's type."""
+    coarser = max(spec.dtype, spec.state_dtype, key=lambda dtype: torch.finfo(dtype).eps)
+    tree = _case(verify, replace(spec, dtype=coarser), slots=(0,), tree=True, given=spec.dtype)
+    return [_case(verify, spec, slots=(0,), tree=False), tree]
+
+
+def verify_timed(spec: GatedDelta) -> list[Case]:
+    return [_case(verify, spec, slots=8, tree=False)]
+
+
+def prefill_checked(spec: GatedDelta) -> list[Case]:
+    return [_case(prefill, spec, lengths=(3,)), _case(prefill, spec, lengths=(66,), marked=True)]
+
+
+def prefill_timed(spec: GatedDelta) -> list[Case]:
+    return [_case(prefill, spec, lengths=(length,)) for length in (512, 4096)]
+
+
+def work(pool: Tensor, slots: Tensor, ring: Ring | None = None, scratch: Tensor | None = None, **inputs: Any) -> Work:
+    passes = 2 if scratch is None else 1 + scratch.shape[1]
+    states = len(slots) * pool[0].nbytes
+    moved = passes * states if ring is None else states + states // ring.decays.shape[2]
+    streamed = [inputs[name] for name in ("qkvz", "q", "k", "v", "v") if name in inputs]  # v stands for the output too
+    return Work(moved + sum(x.nbytes for x in streamed), 6 * len(streamed[0]) * pool[0].numel())

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sglang_xpu.ops.tiles import next_power_of_2
+from sglang_xpu.ops.core.tiles import next_power_of_2
 
 EPSILON = 1e-6  # under the root of q's and k's length
 SNAPSHOT_GRID = 64  # the radix cache keeps states at multiples of this many tokens

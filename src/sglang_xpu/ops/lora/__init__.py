@@ -1,38 +1,50 @@
 """Dense LoRA: each row of a batch gets its own adapter's low-rank update."""
 
-from functools import partial
+from sglang_xpu.ops.core.op import Op
+from sglang_xpu.ops.lora import cases, fallback, reference
+from sglang_xpu.ops.lora.kernels import dispatch, swiglu
+from sglang_xpu.ops.lora.kernels.pool import MOST_SLICES
+from sglang_xpu.ops.lora.spec import LoraEmbedding, LoraLinear
 
-from sglang_xpu.ops.lora import cases, dispatch, plain, swiglu
-from sglang_xpu.ops.spec import Op
+
+def _too_many_slices(spec: LoraLinear) -> str | None:
+    if len(spec.widths) > MOST_SLICES:
+        return f"a layer fuses {len(spec.widths)} projections, and the kernels take {MOST_SLICES}"
+    return None
+
 
 OPS = (
     Op(
         "lora.linear",
-        plain.linear_reference,
-        plain.linear,
+        reference.linear,
+        fallback.linear,
         dispatch.linear,
+        spec=LoraLinear,
         edges=cases.LINEAR_EDGES,
-        shapes=partial(cases.shapes, cases.linear, cases.layers),
+        checked=cases.linear_checked,
         work=cases.linear_work,
-        timed=partial(cases.timed, cases.linear, cases.layers),
+        timed=cases.linear_timed,
+        declines_spec=_too_many_slices,
     ),
     Op(
         "lora.swiglu",
-        plain.swiglu_reference,
-        plain.swiglu,
+        reference.swiglu,
+        fallback.swiglu,
         swiglu.swiglu,
+        spec=LoraLinear,
         edges=cases.SWIGLU_EDGES,
-        shapes=partial(cases.shapes, cases.swiglu, cases.mlp_layers),
+        checked=cases.swiglu_checked,
         work=cases.swiglu_work,
-        timed=partial(cases.timed, cases.swiglu, cases.mlp_layers),
+        timed=cases.swiglu_timed,
     ),
     Op(
         "lora.embedding",
-        plain.embedding_reference,
-        plain.embedding,
+        reference.embedding,
+        fallback.embedding,
         dispatch.embedding,
+        spec=LoraEmbedding,
         edges=cases.EMBEDDING_EDGES,
-        shapes=cases.embedding_shapes,
+        checked=cases.embedding_checked,
         work=cases.embedding_work,
     ),
 )

@@ -1,18 +1,18 @@
 """Batches and pools for the LoRA ops."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sglang_xpu.ops.lora.routing import Routing, Run, StaticRouting, route
-from sglang_xpu.ops.models import Model
-from sglang_xpu.ops.spec import FLOATS, Case, Maker, Work, case
+from sglang_xpu.ops.core.cases import FLOATS, Case, Maker, case
+from sglang_xpu.ops.core.op import Work
+from sglang_xpu.ops.lora.layout import Routing, Run, StaticRouting, route
+from sglang_xpu.ops.lora.spec import LoraEmbedding, LoraLinear
 
 Sizes = tuple[int, ...]
-Layers = list[tuple[int, Sizes]]
 Build = Callable[..., dict[str, Any]]
 
 
@@ -24,12 +24,12 @@ def requests(count: int, length: int, ranks: Sizes) -> list[Run]:
 
 def pool(make: Maker, inputs: int, widths: Sizes, max_rank: int, ranks: Sizes) -> dict[str, Tensor]:
     """a and b with NaN wherever no adapter lies, a spare slot included."""
-    host = make if make.device.type == "meta" else Maker("cpu", make.dtype, seed=1)
-    a = host.poisoned(len(ranks) + 1, len(widths) * max_rank, inputs)
-    b = host.poisoned(len(ranks) + 1, sum(widths), max_rank)
+    cpu = make if make.device.type == "meta" else Maker("cpu", make.dtype, seed=1)
+    a = cpu.poisoned(len(ranks) + 1, len(widths) * max_rank, inputs)
+    b = cpu.poisoned(len(ranks) + 1, sum(widths), max_rank)
     for slot, rank in enumerate(ranks):
-        a[slot, : len(widths) * rank] = host.normal(len(widths) * rank, inputs, std=inputs**-0.5)
-        b[slot, :, :rank] = host.normal(sum(widths), rank, std=max(rank, 1) ** -0.5)
+        a[slot, : len(widths) * rank] = cpu.normal(len(widths) * rank, inputs, std=inputs**-0.5)
+        b[slot, :, :rank] = cpu.normal(sum(widths), rank, std=max(rank, 1) ** -0.5)
     return {"a": make.put(a), "b": make.put(b)}
 
 
@@ -122,41 +122,35 @@ EMBEDDING_EDGES = [
 ]
 
 
-def layers(model: Model) -> Layers:
-    """Each adapted layer of a block: its inputs, and the outputs of each projection that it fuses."""
-    if model.lora_layers is not None:
-        return list(model.lora_layers)
-    queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
-    attention = [(model.hidden, (queries, keys, keys)), (queries, (model.hidden,))]
-    mlp = [(model.hidden, (model.intermediate,) * 2), (model.intermediate, (model.hidden,))]
-    return [] if not model.lora_rank else attention + mlp if model.intermediate else attention
+# Each is ((requests, tokens of each), whether a graph reads the tables).
+_CHECKED = (((2, 1), False), ((2, 1), True), ((2, 9), True), ((2, 40), False))
+_TIMED = (((8, 1), False), ((8, 1), True), ((64, 1), True), ((8, 512), False))
 
 
-def mlp_layers(model: Model) -> Layers:
-    """Those of `layers` that feed a SiLU-gated activation."""
-    return [layer for layer in layers(model) if layer[1] == (model.intermediate,) * 2 and model.activation == "silu"]
+def _cases(build: Build, spec: LoraLinear, ranks: Sizes, batches: tuple[tuple[Sizes, bool], ...]) -> list[Case]:
+    layer = {"inputs": spec.inputs, "widths": spec.widths, "max_rank": spec.rank, "ranks": ranks}
+    return [case(build, spec.dtype, **layer, batch=batch, graph=graph) for batch, graph in batches]
 
 
-def shapes(build: Build, chosen: Callable[[Model], Layers], model: Model) -> Iterator[Case]:
-    rank = model.lora_rank
-    for inputs, widths in chosen(model):
-        for batch, graph in ((2, 1), False), ((2, 1), True), ((2, 9), True), ((2, 40), False):
-            sizes = {"inputs": inputs, "widths": widths, "max_rank": rank, "ranks": (rank, (rank + 1) // 2)}
-            yield case(build, model.dtype, **sizes, batch=batch, graph=graph)
+def linear_checked(spec: LoraLinear, build: Build = linear) -> list[Case]:
+    return _cases(build, spec, (spec.rank, (spec.rank + 1) // 2), _CHECKED)
 
 
-def timed(build: Build, chosen: Callable[[Model], Layers], model: Model) -> Iterator[Case]:
-    for inputs, widths in chosen(model):
-        for batch, graph in ((8, 1), False), ((8, 1), True), ((64, 1), True), ((8, 512), False):
-            sizes = {"inputs": inputs, "widths": widths, "max_rank": model.lora_rank, "ranks": (model.lora_rank,) * 4}
-            yield case(build, model.dtype, **sizes, batch=batch, graph=graph)
+def linear_timed(spec: LoraLinear, build: Build = linear) -> list[Case]:
+    return _cases(build, spec, (spec.rank,) * 4, _TIMED)
 
 
-def embedding_shapes(model: Model) -> Iterator[Case]:
-    if model.lora_embedding and (rank := model.lora_rank):
-        yield case(
-            embedding, model.dtype, vocab=model.vocab, width=model.hidden, max_rank=rank, ranks=(rank,), tokens=3
-        )
+def swiglu_checked(spec: LoraLinear) -> list[Case]:
+    return linear_checked(spec, swiglu) if spec.feeds_silu else []
+
+
+def swiglu_timed(spec: LoraLinear) -> list[Case]:
+    return linear_timed(spec, swiglu) if spec.feeds_silu else []
+
+
+def embedding_checked(spec: LoraEmbedding) -> list[Case]:
+    layer = {"vocab": spec.vocab, "width": spec.width, "max_rank": spec.rank, "ranks": (spec.rank,)}
+    return [case(embedding, spec.dtype, **layer, tokens=3)]
 
 
 def linear_work(x: Tensor, a: Tensor, b: Tensor, edges: Sizes, routing: Routing, **_: Any) -> Work:

@@ -1,87 +1,137 @@
-"""How a layer's weights lie in SGLang's pool, on the host and inside a kernel.
-
-a is [slots, slices * max_rank, inputs]: an adapter of rank r keeps slice s in rows [s * r, (s + 1) * r).
-b is [slots, outputs, max_rank], and `edges` bound each slice's outputs. All else in the pool may hold anything.
-"""
+"""Which adapter each row of a batch takes: built on the CPU, and sent to the device as one block."""
 
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import triton
-import triton.language as tl
+import numpy as np
+import torch
+from torch import Tensor
 
-from sglang_xpu.ops.tiles import cdiv
+from sglang_xpu.device import planned
+from sglang_xpu.ops.core.tiles import cdiv
+from sglang_xpu.ops.lora.kernels.tables import GROUPED, PREFILL
 
-MOST_SLICES = 4
-
-
-class Layer(NamedTuple):
-    inputs: int
-    max_rank: int
-    edges: tuple[int, ...]
-    x_stride: int
-
-    @property
-    def slices(self) -> int:
-        return len(self.edges) - 1
-
-    def blocks(self, columns: int) -> int:
-        """How many blocks of so many columns cover the outputs, when none may cross from one slice to the next."""
-        return sum(cdiv(end - start, columns) for start, end in itertools.pairwise(self.edges))
-
-    def input_constants(self) -> dict[str, Any]:
-        return {"INPUTS": self.inputs, "X_STRIDE": self.x_stride, "SLICES": self.slices, "MAX_RANK": self.max_rank}
-
-    def output_constants(self, out_stride: int) -> dict[str, Any]:
-        if self.slices > MOST_SLICES:
-            raise ValueError(f"A layer may fuse {MOST_SLICES} LoRA projections, not {self.slices}.")
-        ends = (*self.edges[1:], *self.edges[-1:] * MOST_SLICES)
-        sizes = {"OUT_STRIDE": out_stride, "SLICES": self.slices, "MAX_RANK": self.max_rank}
-        return sizes | {f"END{index}": ends[index] for index in range(MOST_SLICES)}
+# A row's entry is (slot, rank, the bits of its float32 scale). A tile's goes on with (start, count).
+# Rank 0 means no adapter. Entries are padded to keep each one 16-byte aligned.
+ROW_FIELDS, TILE_FIELDS = 4, 8
 
 
-@triton.jit
-def adapter(entry: tl.tensor) -> tuple:
-    """The slot, rank and scale of a row or tile."""
-    return tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2).to(tl.float32, bitcast=True)
+class Run(NamedTuple):
+    """Consecutive rows with one adapter. The rank is 0 for the base model."""
+
+    rows: int
+    slot: int
+    rank: int
+    scale: float
 
 
-@triton.jit
-def _cross(
-    part: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    span: tl.tensor,
-    WIDTH: tl.constexpr,
-    NEXT: tl.constexpr,
-    EDGE: tl.constexpr,
-) -> tuple:
-    beyond = first >= EDGE
-    unused = (WIDTH + span - 1) // span * span - WIDTH  # of the slice's last block
-    return part + beyond.to(tl.int32), tl.where(beyond, first - unused, first), tl.where(beyond, NEXT, end)
+@dataclass
+class Routing:
+    rows: Tensor  # [capacity, ROW_FIELDS]
+    tiles: Tensor  # [tiles, TILE_FIELDS]: rows that share an adapter, as positions in `order`
+    order: Tensor | None  # the adapted rows, sorted by slot; None if tiles are simply consecutive rows
+    tile_rows: int
+    runs: tuple[Run, ...]
+    tokens: int
+    tiled: bool = False  # whether every row is known to be in a tile
+    slots: int = 0  # not 0 if a graph reads these tables, so that launches must suit any batch
+
+    def tile_count(self, tokens: int) -> int:
+        """How many entries of `tiles` a launch over so many rows must visit."""
+        return _most_tiles(tokens, self.slots, self.tile_rows) if self.slots else self.tiles.shape[0]
+
+    def check(self, tokens: int) -> None:
+        if not self.tokens <= tokens <= self.rows.shape[0]:
+            raise ValueError(f"LoRA was prepared for {self.tokens} tokens, but this layer got {tokens}.")
 
 
-@triton.jit
-def locate(
-    block: tl.tensor, span: tl.tensor, END0: tl.constexpr, END1: tl.constexpr, END2: tl.constexpr, END3: tl.constexpr
-) -> tuple:
-    """The slice, first column and slice's end for one of `Layer.blocks(span)`."""
-    part, first, end = tl.full((), 0, tl.int32), block * span, tl.full((), END0, tl.int32)
-    if END1 > END0:
-        part, first, end = _cross(part, first, end, span, END0, END1, END0)
-    if END2 > END1:
-        part, first, end = _cross(part, first, end, span, END1 - END0, END2, END1)
-    if END3 > END2:
-        part, first, end = _cross(part, first, end, span, END2 - END1, END3, END2)
-    return part, first, end
+def route(runs: Sequence[Run], device: torch.device) -> Routing:
+    """Tables for one eager batch."""
+    runs = _merged(runs)
+    consecutive, grouped = _tile_rows()
+    adapted = [run.rows for run in runs if run.rank]
+    # Sorting costs the kernels a gather, so it is for batches whose tiles would otherwise be mostly empty.
+    sort = sum(cdiv(rows, consecutive) for rows in adapted) * consecutive > 2 * sum(adapted)
+    tile_rows = grouped if sort else consecutive
+    tables = _tables(runs, tile_rows, sort)
+    rows, tiles, order = _split(upload(np.concatenate([table.ravel() for table in tables]), device), *map(len, tables))
+    return Routing(rows, tiles, order if sort else None, tile_rows, runs, len(rows), len(adapted) == len(runs))
 
 
-@triton.jit
-def within_rank(
-    at: tl.tensor, inside: tl.tensor, index: tl.tensor, rank: tl.tensor, MAX_RANK: tl.constexpr
-) -> tl.tensor:
-    """A tile whose contiguous axis is the rank, zero past the adapter's own.
+class StaticRouting:
+    """Tables at fixed addresses, for graphs: `update` changes what a replay does."""
 
-    A mask on the adapter's rank would force one load for each element, so the rest is read and then dropped.
-    """
-    return tl.where(index < rank, tl.load(at, inside & (index < MAX_RANK), 0.0), 0.0).to(at.dtype.element_ty)
+    def __init__(self, capacity: int, slots: int, device: torch.device) -> None:
+        tile_rows = _tile_rows()[1]
+        self._sizes = capacity, _most_tiles(capacity, slots, tile_rows), capacity
+        size = capacity * (ROW_FIELDS + 1) + self._sizes[1] * TILE_FIELDS
+        self._block = torch.zeros(size, dtype=torch.int32, device=device)
+        self.routing = Routing(*_split(self._block, *self._sizes), tile_rows, (), 0, slots=slots)
+
+    def update(self, runs: Sequence[Run]) -> Routing:
+        routing, runs = self.routing, _merged(runs)
+        if runs != routing.runs:
+            tokens = sum(run.rows for run in runs)
+            if tokens > self._sizes[0]:
+                raise ValueError(f"A batch of {tokens} tokens does not fit graphs captured for {self._sizes[0]}.")
+            block = torch.zeros(len(self._block), dtype=torch.int32)
+            for part, table in zip(_split(block, *self._sizes), _tables(runs, routing.tile_rows, True), strict=True):
+                part.numpy()[: len(table)] = table
+            upload(block.numpy(), self._block.device, into=self._block)
+            routing.runs, routing.tokens = runs, tokens
+        return routing
+
+
+def upload(values: np.ndarray, device: torch.device, into: Tensor | None = None) -> Tensor:
+    """Copies without waiting. The pinned block is new each time: torch keeps it until the copy has happened."""
+    staged = torch.from_numpy(values)
+    if device.type in ("xpu", "cuda"):
+        staged = staged.pin_memory()
+    return staged.to(device, non_blocking=True) if into is None else into.copy_(staged, non_blocking=True)
+
+
+@planned
+def _tile_rows() -> tuple[int, int]:
+    return PREFILL.pick()["ROWS"], GROUPED.pick()["ROWS"]
+
+
+def _most_tiles(tokens: int, slots: int, tile_rows: int) -> int:
+    return min(tokens, tokens // tile_rows + slots)  # each adapter ends in at most one partial tile
+
+
+def _merged(runs: Sequence[Run]) -> tuple[Run, ...]:
+    groups = itertools.groupby((run for run in runs if run.rows), lambda run: run[1:] if run.rank else (0, 0, 0.0))
+    return tuple(Run(sum(run.rows for run in group), *adapter) for adapter, group in groups)
+
+
+def _tables(runs: Sequence[Run], tile_rows: int, sort: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    entries = np.zeros((len(runs), ROW_FIELDS), np.int32)
+    entries[:, 0], entries[:, 1] = [run.slot for run in runs], [run.rank for run in runs]
+    entries[:, 2] = np.array([run.scale for run in runs], np.float32).view(np.int32)
+    counts = np.array([run.rows for run in runs], np.int64)
+    rows, order = entries.repeat(counts, 0), np.zeros(0, np.int32)
+    if sort:
+        adapted = np.flatnonzero(rows[:, 1])
+        order = adapted[rows[adapted, 0].argsort(kind="stable")].astype(np.int32)
+        _, first, counts = np.unique(rows[order, 0], return_index=True, return_counts=True)
+        entries = rows[order[first]]
+    tiles = [
+        (*entry[:3], start, min(tile_rows, end - start), 0, 0, 0)
+        for entry, count, end in zip(entries.tolist(), counts.tolist(), counts.cumsum().tolist(), strict=True)
+        if entry[1]
+        for start in range(end - count, end, tile_rows)
+    ]
+    return rows, np.array(tiles, np.int32).reshape(-1, TILE_FIELDS), order
+
+
+def _split(block: Tensor, rows: int, tiles: int, order: int) -> tuple[Tensor, Tensor, Tensor]:
+    parts = block.split([rows * ROW_FIELDS, tiles * TILE_FIELDS, order])
+    return parts[0].view(rows, ROW_FIELDS), parts[1].view(tiles, TILE_FIELDS), parts[2]
+
+
+def adapted(routing: Routing) -> Iterator[tuple[slice, Run]]:
+    """Each run that has an adapter, with its rows."""
+    ends = itertools.accumulate(run.rows for run in routing.runs)
+    return ((slice(end - run.rows, end), run) for run, end in zip(routing.runs, ends, strict=True) if run.rank)

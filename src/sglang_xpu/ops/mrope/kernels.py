@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from sglang_xpu.device import planned
-from sglang_xpu.ops.launch import Binding, kernel
-from sglang_xpu.ops.rows import matrix
-from sglang_xpu.ops.tiles import Tiles, cdiv, next_power_of_2
+from sglang_xpu.ops.core.launch import Binding, kernel
+from sglang_xpu.ops.core.rows import matrix
+from sglang_xpu.ops.core.tiles import Tiles, cdiv, next_power_of_2
 
 TILES = Tiles(
     "mrope", {"ELEMENTS": 512, "num_warps": 4}, {"ELEMENTS": (256, 512, 1024, 2048), "num_warps": (1, 2, 4, 8)}

@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from sglang_xpu.device import planned
-from sglang_xpu.ops.launch import Binding, kernel
-from sglang_xpu.ops.tiles import Tiles, cdiv, next_power_of_2
+from sglang_xpu.ops.core.launch import Binding, kernel
+from sglang_xpu.ops.core.tiles import Tiles, cdiv, next_power_of_2
 
 TILES = Tiles(
     "qk_norm_rope",

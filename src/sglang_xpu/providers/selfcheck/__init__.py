@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterable
 
 from sglang_xpu import ops, providers, settings
-from sglang_xpu.ops import launch
-from sglang_xpu.ops.models import Model
+from sglang_xpu.ops.core import launch
+from sglang_xpu.ops.core.spec import Specs
 from sglang_xpu.providers.selfcheck.checker import Checker
 from sglang_xpu.providers.selfcheck.saved import Failures, Saved
 from sglang_xpu.providers.selfcheck.trial import Trial, offered
@@ -20,10 +20,10 @@ class Failed(RuntimeError):
     pass
 
 
-def ensure(model: Model, names: Iterable[str]) -> None:
-    """Checks what would serve these ops for `model`, and rejects what fails. A saved outcome is not sought again."""
+def ensure(specs: Specs, names: Iterable[str]) -> None:
+    """Checks what would serve these ops for these layers, and rejects what fails. It trusts a saved outcome."""
     began = time.perf_counter()
-    with contextlib.closing(_Check(model)) as check:
+    with contextlib.closing(_Check(specs)) as check:
         served = [f"{name}={provider}" for name in names if (provider := check.settle(name))]
     logger.info(
         "sglang-xpu: self-check done in %.2f s, running %d cases: %s",
@@ -34,12 +34,12 @@ def ensure(model: Model, names: Iterable[str]) -> None:
 
 
 class _Check:
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, specs: Specs) -> None:
+        self.specs = specs
         self.saved = Saved()
         self.known = self.saved.read()
         self.learnt: Failures = {}
-        self.checker = Checker(functools.partial(offered, (model,)))
+        self.checker = Checker(functools.partial(offered, specs))
         self.ordinary = False
         self.ran = 0
 
@@ -50,9 +50,10 @@ class _Check:
 
     def settle(self, name: str) -> str | None:
         """The provider that serves the op in the end, or None if the model has no use for it."""
-        cases = list(dict.fromkeys(case.name for case in ops.declared()[name].shapes(self.model)))
+        cases = [case.name for case in ops.declared()[name].checked_cases(self.specs)]
         if not cases:
             return None
+        providers.fit(name, self.specs)
         while (choice := providers.choice(name)).run:
             provider = choice.provider
             failure, lasting = self._first_failure(name, provider, cases, self.ordinary)
@@ -88,7 +89,7 @@ class _Check:
                 if lasting:
                     self.learnt[trial] = failure
             if failure:
-                return failure if case in failure or not lasting else f"{failure} on [{case}]", lasting
+                return f"{failure}, on [{case}]" if lasting else failure, lasting
         return None, True
 
     def _warn(self, problem: str, remedy: str, lasting: bool) -> None:

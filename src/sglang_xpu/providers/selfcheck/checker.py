@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from sglang_xpu import device
-from sglang_xpu.ops import tiles
+from sglang_xpu.ops.core import tiles
 from sglang_xpu.providers.selfcheck.trial import Outcome, Suite, Trial
 
 # In seconds. Intel's compiler has taken 35 s for one kernel, and a case may need several, and their launchers.

@@ -7,12 +7,12 @@ import sys
 from multiprocessing.connection import Connection
 
 import torch
-import triton
 
 from sglang_xpu import device, settings
-from sglang_xpu.ops import launch, tiles
-from sglang_xpu.ops.compare import Mismatch, compare
-from sglang_xpu.ops.spec import Maker
+from sglang_xpu.ops.core import launch, tiles
+from sglang_xpu.ops.core.cases import Maker
+from sglang_xpu.ops.core.compare import compare
+from sglang_xpu.ops.core.comparison import Mismatch
 from sglang_xpu.providers.selfcheck.trial import Entry, Outcome, Trial, brief
 
 
@@ -46,7 +46,7 @@ def _attempt(entries: list[Entry], ordinary: bool) -> Outcome:
     try:
         for op, provider, run, case in entries:
             # A kernel's first launch compiles it, and serving lives on the direct ones after that.
-            if provider != "torch" and not ordinary and not triton.knobs.runtime.interpret:
+            if provider != "torch" and not ordinary and not device.interpreted():
                 run(**case.build(Maker(where, case.dtype)))
             errors.append(compare(op, case, run, where))
     except Mismatch as error:

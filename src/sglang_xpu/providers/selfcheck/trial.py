@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from sglang_xpu import ops, providers
-from sglang_xpu.ops.models import Model
-from sglang_xpu.ops.spec import Case, Op
+from sglang_xpu.ops.core.cases import Case
+from sglang_xpu.ops.core.op import Op
+from sglang_xpu.ops.core.spec import Specs
 
 
 class Trial(NamedTuple):
@@ -37,15 +38,15 @@ class Entry(NamedTuple):
 Suite = Callable[[], Iterable[Entry]]  # it must pickle
 
 
-def cases_of(op: Op, models: Iterable[Model], edges: bool) -> list[Case]:
-    return [*(op.edges if edges else ()), *(case for model in models for case in op.shapes(model))]
+def entries(op: Op, provider: str, run: Callable[..., Any], specs: Specs, edges: bool) -> Iterator[Entry]:
+    return (Entry(op, provider, run, case) for case in [*(op.edges if edges else ()), *op.checked_cases(specs)])
 
 
-def offered(models: tuple[Model, ...], edges: bool = False) -> Iterator[Entry]:
-    """Every implementation on offer here, at these models' shapes."""
+def offered(specs: Specs, edges: bool = False) -> Iterator[Entry]:
+    """Every implementation on offer here, for these layers."""
     for op in ops.declared().values():
         for provider, run in providers.runnable(op.name).items():
-            yield from (Entry(op, provider, run, case) for case in cases_of(op, models, edges))
+            yield from entries(op, provider, run, specs, edges)
 
 
 def brief(error: BaseException) -> str:

@@ -1,0 +1,26 @@
+"""The least time in which this device can do some work."""
+
+from dataclasses import dataclass
+
+import torch
+
+from sglang_xpu import settings
+from sglang_xpu.ops.core.op import Work
+from sglang_xpu.providers.timing import seconds
+
+
+@dataclass(frozen=True)
+class Limits:
+    bytes_per_second: float  # of a large copy, reads and writes both counted
+    flops_per_second: float  # of a large 16-bit matrix product
+
+    def floor(self, work: Work) -> float:
+        return max(work.bytes / self.bytes_per_second, work.flops / self.flops_per_second)
+
+
+def measure_limits(size: int = 8192) -> Limits:
+    x = torch.randn(size, size, dtype=torch.float16, device=settings.device_kind())
+    source = x.repeat(4, 1)
+    target, product = torch.empty_like(source), torch.empty_like(x)
+    copy, multiply = seconds([lambda: target.copy_(source)]), seconds([lambda: torch.mm(x, x, out=product)])
+    return Limits(2 * source.nbytes / copy, 2 * size**3 / multiply)

@@ -1,0 +1,1 @@
+"""What features are made of, and the code that finds, checks and applies them."""

@@ -1,0 +1,66 @@
+"""A model's layers, as features read their specs from them.
+
+Sizes come from the layers and not from the configuration: the layers hold this GPU's share, under the same names in
+every architecture.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.layers.radix_attention import RadixAttention
+
+from sglang_xpu.integration.core import ledger
+from sglang_xpu.ops.core.spec import Specs
+from sglang_xpu.providers.tuned import Outline
+
+Kinds = type | tuple[type, ...]
+
+
+@dataclass(frozen=True)
+class Layers:
+    model: torch.nn.Module
+    config: Any  # SGLang's ModelConfig
+    lora: Any  # its LoRAManager, or None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.config.dtype
+
+    def of(self, kinds: Kinds) -> list[Any]:
+        return [module for module in self.model.modules() if isinstance(module, kinds)]
+
+    def with_parents(self, kinds: Kinds) -> Iterator[tuple[Any, Any]]:
+        """Each layer of these kinds, after the module that holds it."""
+        for parent in self.model.modules():
+            if not hasattr(parent, "base_layer"):
+                yield from ((parent, child) for child in children(parent, kinds))
+
+    def specs(self) -> Specs:
+        """One for each distinct layer that a feature serves."""
+        found = (spec for read in ledger.of_language_models().functions("read_specs") for spec in read(self))
+        return (self._outline(), *dict.fromkeys(found))
+
+    def _outline(self) -> Outline:
+        heads = [(each.tp_q_head_num, each.tp_k_head_num, each.head_dim) for each in self.of(RadixAttention)]
+        count, kv_heads, size = heads[0] if heads else (0, 0, 0)
+        return Outline(
+            self.dtype, self.config.hidden_size, count, kv_heads, size, self.config.vocab_size, self._quantisation()
+        )
+
+    def _quantisation(self) -> str:
+        """The method, and the bits where one method has several."""
+        saved = getattr(self.config.hf_config, "quantization_config", None) or {}
+        groups = [group.get("weights") or {} for group in saved.get("config_groups", {}).values()]
+        bits = sorted(filter(None, {saved.get("bits"), *(weights.get("num_bits") for weights in groups)}))
+        return "-".join(map(str, [self.config.quantization, *bits])) if self.config.quantization else ""
+
+
+def unwrapped(module: Any) -> Any:
+    """A layer without its LoRA wrapper."""
+    return getattr(module, "base_layer", module)
+
+
+def children(parent: Any, kinds: Kinds) -> list[Any]:
+    return [child for child in map(unwrapped, parent.children()) if isinstance(child, kinds)]

@@ -1,0 +1,116 @@
+"""Checks every feature's seams, and applies those of the features that are sound.
+
+SGLang logs a plugin's errors and goes on, which would serve a half-hooked engine. So `apply` only records what
+failed. `require` is called from where SGLang lets errors through, and stops a launch that wants a broken feature.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sglang
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from sglang_xpu import providers
+from sglang_xpu.integration import SUPPORTED_SGLANG
+from sglang_xpu.integration.core import feature, sglang_provider, stand_in
+from sglang_xpu.integration.core.feature import Launch
+from sglang_xpu.integration.core.seam import HOOKS, Seam
+from sglang_xpu.integration.core.unit import Unit, units_of
+
+logger = logging.getLogger("sglang_xpu")
+
+SEAMS = (
+    Seam(
+        "sglang.srt.plugins.hook_registry.HookRegistry._patched",
+        None,
+        "rely",
+        reason="Tells us which hooks SGLang has applied, since it only logs a failure.",
+        until="SGLang raises when it cannot apply a hook.",
+    ),
+)
+
+
+class Ledger:
+    def __init__(self, packages: tuple[str, ...], registry: type[HookRegistry] = HookRegistry) -> None:
+        self.registry = registry
+        core = Unit(__package__, feature.Feature("its hooks")).load([__name__])
+        self.units = [core, *(unit for found in feature.catalogue(packages).items() for unit in units_of(*found))]
+        self._ran = False
+
+    def apply(self) -> None:
+        sglang_provider.offer()
+        for unit in self.units:
+            if unit.sound:
+                for seam in unit.needed:
+                    self._apply(unit, seam)
+                unit.applied = True
+        self._ran = True
+
+    def _apply(self, unit: Unit, seam: Seam) -> None:
+        try:
+            if seam.kind in HOOKS:
+                self.registry.register(seam.target, seam.hook, HookType(seam.kind))
+            elif seam.hook:
+                seam.hook(seam.resolve())
+        except Exception as error:
+            unit.problems[seam.target] = f"it refused us ({type(error).__name__}: {error})"
+
+    def confirm(self) -> None:
+        """Records the hooks that we registered and that SGLang failed to apply."""
+        core = self.units[0]
+        if not self._ran:
+            core.problems["sglang.srt.plugins"] = "SGLang did not run our entry point to its end; its log has the cause"
+        for unit in self.units:
+            if unit.applied and core.sound:
+                hooks = {seam.target for seam in unit.needed if seam.kind in HOOKS}
+                unit.problems |= dict.fromkeys(hooks - self.registry._patched, "SGLang did not apply it")
+
+    def require(self, launch: Launch, warn: bool = True) -> None:
+        """Raises if this launch wants a broken feature. A broken optimisation costs only a warning."""
+        providers.check_settings()
+        self.confirm()
+        broken = [unit for unit in self.units if unit.problems and unit.wanted_by(launch)]
+        if fatal := [unit for unit in broken if not (unit.part and unit.part.instead)]:
+            raise RuntimeError("\n".join([*(_refusal(unit, launch) for unit in fatal), *_remedies()]))
+        for unit in broken if warn else ():
+            assert unit.part
+            cause = f"SGLang {sglang.__version__} has changed:{_listed(unit)}"
+            logger.warning("sglang-xpu: %s, because %s\n%s", unit.part.instead, cause, _INSTALL)
+
+    def functions(self, name: str) -> list[Callable[..., Any]]:
+        """Each function of this name in the features that are in force."""
+        return [function for unit in self.units if unit.sound for function in unit.functions(name)]
+
+
+@functools.cache
+def of_language_models() -> Ledger:
+    return Ledger(feature.LANGUAGE_MODELS)
+
+
+_INSTALL = f"The supported version is {SUPPORTED_SGLANG}, and `sglang-xpu setup` installs it."
+
+
+def _listed(unit: Unit) -> str:
+    return "".join(f"\n  {name}: {problem}" for name, problem in unit.problems.items())
+
+
+def _refusal(unit: Unit, launch: Launch) -> str:
+    lines = [
+        f"sglang-xpu cannot serve {launch.name} on SGLang {sglang.__version__}, "
+        f"because it cannot supply {unit.feature.title}:{_listed(unit)}",
+        (unit.part and unit.part.way_out) or unit.feature.way_out,
+    ]
+    served = {seam.target: seam.serves for seam in unit.seams}
+    names = {served.get(target) or "" for target in unit.problems}
+    if all(name and sglang_provider.has_code(name) for name in names):
+        setting = ",".join(f"{name}=sglang" for name in sorted(names))
+        lines.append(f"SGLANG_XPU_PROVIDER={setting} leaves that part to SGLang's own kernels.")
+    return "\n".join(filter(None, lines))
+
+
+def _remedies() -> Iterator[str]:
+    yield _INSTALL
+    if not stand_in.installed():  # without Intel's wheel, SGLang cannot start without us
+        yield "SGLANG_XPU_DISABLE=1 runs SGLang without the plugin."

@@ -1,0 +1,74 @@
+"""The platform that SGLang runs on while we are active. It is SGLang's own, with our checks and defaults."""
+
+import logging
+from typing import Any
+
+import sglang
+import torch
+from sglang.srt.platforms.cuda import CudaSRTPlatform
+from sglang.srt.platforms.xpu import XpuSRTPlatform
+
+from sglang_xpu import __version__, settings
+from sglang_xpu.integration import SUPPORTED_SGLANG
+from sglang_xpu.integration.core import feature, stand_in
+from sglang_xpu.integration.core.feature import Launch
+
+logger = logging.getLogger("sglang_xpu")
+
+
+class Plugin:
+    """SGLang loads this class while it is half imported, so the methods import what they need."""
+
+    def apply_server_args_defaults(self, server_args: Any) -> None:
+        from sglang.srt.arg_groups.overrides import model_config_of
+        from sglang.srt.plugins import load_plugins
+
+        from sglang_xpu.integration.core import ledger
+
+        load_plugins()  # a script may resolve its arguments before SGLang has done this
+        launch, features = Launch(server_args, model_config_of(server_args)), ledger.of_language_models()
+        features.require(launch)
+        for resolve in features.functions("resolve_arguments"):
+            resolve(launch)
+        if sglang.__version__ != SUPPORTED_SGLANG:
+            logger.warning(
+                "sglang-xpu supports SGLang %s. This is %s: the seams that this launch needs match, but we have not "
+                "tested it.",
+                SUPPORTED_SGLANG,
+                sglang.__version__,
+            )
+        logger.info("sglang-xpu %s is active: %s", __version__, _summary(server_args))
+
+    def post_load_model(self, model: torch.nn.Module) -> None:
+        """A worker applies the seams for itself, so it checks them again."""
+        from sglang.srt.runtime_context import get_server_args, process_model_config
+
+        from sglang_xpu.integration.core import ledger
+
+        ledger.of_language_models().require(Launch(get_server_args(), process_model_config()), warn=False)
+
+
+def _summary(server_args: Any) -> str:
+    """What is to serve each family. Workers warn where their device or the self-check overrules it."""
+    from sglang_xpu import ops, providers
+    from sglang_xpu.integration.core import sglang_provider
+
+    called = {family for each in feature.catalogue(feature.LANGUAGE_MODELS).values() for family in each.families}
+    by_wheel = sglang_provider.by_wheel()
+    served: dict[str, dict[str, None]] = {}
+    for name, op in ops.declared().items():
+        if op.family in called:
+            provider = "Intel's sgl_kernel" if name in by_wheel else providers.by_hand(name) or "triton"
+            served.setdefault(provider, {})[op.family] = None
+    parts = [f"device {settings.device_kind()}", f"LoRA back end {server_args.lora_backend}"]
+    if stand_in.installed():
+        parts.append("a stand-in for sgl_kernel")
+    return "; ".join(parts + [f"{provider} for {', '.join(families)}" for provider, families in served.items()])
+
+
+class XpuPlatform(Plugin, XpuSRTPlatform):
+    """It keeps the XPU's enum: as an out-of-tree platform, SGLang would take none of its XPU branches."""
+
+
+class CudaPlatform(Plugin, CudaSRTPlatform):
+    """For SGLANG_XPU_DEVICE=cuda."""

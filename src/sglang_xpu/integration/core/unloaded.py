@@ -1,0 +1,77 @@
+"""The specs of a model that is not loaded. SGLang builds it on the meta device, which takes no memory or weights."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from sglang.srt import runtime_context
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.layers.moe.utils import initialize_moe_config
+from sglang.srt.lora.lora_manager import LoRAManager
+from sglang.srt.model_loader import loader
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import ServerArgs
+
+from sglang_xpu.integration.core.layers import Layers
+from sglang_xpu.integration.core.seam import relies_on
+from sglang_xpu.ops.core.spec import Specs
+
+SEAMS = (
+    relies_on(
+        "sglang.srt.model_loader.loader._initialize_model",
+        "model_config, load_config, quant_config",
+        "Builds a model's layers without loading weights into them.",
+    ),
+)
+
+
+def specs(model: str, lora_rank: int = 0, **flags: Any) -> Specs:
+    """As the first worker of a server with these flags would read them. With `lora_rank`, every module is adapted."""
+    load_plugins()
+    if lora_rank:
+        lora = {"max_lora_rank": lora_rank, "lora_target_modules": ["all"], "lora_backend": "xpu"}
+        flags = {"enable_lora": True} | lora | flags
+    args = ServerArgs(model_path=model, skip_tokenizer_init=True, **flags)
+    args.resolve_once()
+    args.check_server_args()
+    context = runtime_context.create_context(args, role="scheduler", ranks=runtime_context.SpawnRanks(0, gpu_id=0))
+    with runtime_context.use_context(context), context.parallel.override(**_groups(context.parallel)):
+        initialize_moe_config()
+        return _build(args).specs()
+
+
+def _groups(parallel: Any) -> dict[str, Any]:
+    """Layers ask their process groups for a size and a rank, which needs no other process."""
+
+    def first_of(size: int) -> SimpleNamespace:
+        return SimpleNamespace(world_size=size, rank_in_group=0, cpu_group=None, is_first_rank=True, is_last_rank=True)
+
+    kinds = ("tp", "pp", "attn_tp", "attn_cp", "moe_ep", "moe_tp", "moe_dp")
+    return {f"{kind}_group": first_of(getattr(parallel, f"{kind}_size")) for kind in kinds}
+
+
+def _build(args: ServerArgs) -> Layers:
+    config, load, lora = runtime_context.process_model_config(), LoadConfig(), runtime_context.get_lora()
+    shared_experts = loader.resolve_model_shared_experts(config, load)
+    with (
+        runtime_context.get_model().override(shared_experts=shared_experts),
+        loader.set_default_torch_dtype(config.dtype),
+        torch.device("meta"),
+    ):
+        model = loader._initialize_model(config, load, loader.DummyModelLoader(load).model_quant_config(config))
+    if not lora.enable_lora:
+        return Layers(model, config, None)
+    pool = {"max_lora_rank": lora.max_lora_rank, "target_modules": lora.lora_target_modules}
+    with _LiteralsOnCpu():
+        manager = LoRAManager(
+            model, config.hf_config, lora.max_device_loras, load, config.dtype, args, lora.lora_backend, **pool
+        )
+    return Layers(model, config, manager)
+
+
+class _LiteralsOnCpu(torch.overrides.TorchFunctionMode):
+    """LoRA's wrappers put small tables beside their weights and then read them back, which meta cannot do."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        return function(*args, **options | {"device": "cpu"} if function is torch.tensor else options)

@@ -1,0 +1,18 @@
+"""SGLang's diffusion runtime, which has its own entry point and never runs the language models' hooks."""
+
+from sglang_xpu import integration
+
+RUNTIME = "sglang.multimodal_gen.runtime"
+
+
+def register() -> None:
+    """The entry point, run once in the launcher and in every worker."""
+    if not integration.activate():
+        return
+    try:
+        from sglang_xpu.integration.core.feature import Launch
+        from sglang_xpu.integration.diffusion import hooks
+
+        hooks.apply().require(Launch(None, None), warn=False)  # the features that every launch needs
+    except Exception as error:
+        raise SystemExit(f"sglang-xpu: {error}") from error  # SGLang would log an Exception and go on without us

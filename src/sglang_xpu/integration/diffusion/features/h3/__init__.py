@@ -1,0 +1,16 @@
+"""MiniMax H3."""
+
+from sglang_xpu.integration.core.feature import Feature, Launch, Part
+
+
+def wanted(launch: Launch) -> bool:
+    return any(kind.__name__ == "MiniMaxH3PipelineConfig" for kind in type(launch.model).__mro__)
+
+
+FEATURE = Feature(
+    "what MiniMax H3 needs",
+    wanted,
+    parts={"fusions": Part(instead="MiniMax H3 runs without our fusions, which is slower")},
+    families=("dit",),
+    sglang_has=("dit",),
+)

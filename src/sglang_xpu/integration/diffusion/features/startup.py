@@ -1,0 +1,32 @@
+"""Stops a launch that needs a broken feature, once its model is known."""
+
+from typing import Any
+
+from sglang_xpu.integration.core.feature import Feature, Launch
+from sglang_xpu.integration.core.seam import Seam, relies_on
+from sglang_xpu.integration.diffusion import RUNTIME
+
+FEATURE = Feature("the check of its own seams")
+
+
+def _require(cls: type, server_args: Any) -> None:
+    from sglang_xpu.integration.diffusion import hooks
+
+    hooks.apply().require(Launch(server_args, server_args.pipeline_config))
+
+
+SEAMS = (
+    Seam(
+        f"{RUNTIME}.managers.worker_bootstrap.ServerArgsPayload.capture",
+        "server_args",
+        "before",
+        reason="Every launch passes its arguments through here, before any worker starts.",
+        until="A diffusion plugin is shown the arguments.",
+        hook=_require,
+    ),
+    relies_on(
+        "sglang.srt.plugins.hook_registry.HookRegistry._hooks",
+        None,
+        "Our own registry keeps its hooks apart from SGLang's.",
+    ),
+)

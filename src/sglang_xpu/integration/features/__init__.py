@@ -1,0 +1,1 @@
+"""What we supply to SGLang. `core.feature` says what a feature holds."""

@@ -1,0 +1,126 @@
+"""Intel tiles for SGLang's own attention kernels, which spill heavily at the ones that it picks.
+
+The rows were chosen by what Intel's compiler makes of them, not by timing. docs/intel-compiler.md has the figures.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.kernels.ops.attention import decode_attention
+from torch import Tensor
+
+from sglang_xpu import device, providers, settings
+from sglang_xpu.integration.core.seam import Seam
+from sglang_xpu.ops.core.tiles import cdiv, next_power_of_2
+
+Table = dict[tuple[bool, int], dict[str, int]]  # by whether the device has matrix units, and the largest head size
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+# Every warp holds a whole tile of keys, so the tile is as narrow as `tl.dot` allows.
+PREFILL: Table = {
+    (True, 64): {"BLOCK_M": 128, "BLOCK_N": 16, "num_warps": 16},
+    (True, 128): {"BLOCK_M": 128, "BLOCK_N": 16, "num_warps": 16},
+    (True, 256): {"BLOCK_M": 64, "BLOCK_N": 16, "num_warps": 16},
+    (False, 64): {"BLOCK_M": 32, "BLOCK_N": 16, "num_warps": 32, "warp_size": 16},
+    (False, 128): {"BLOCK_M": 32, "BLOCK_N": 16, "num_warps": 32, "warp_size": 16},
+    (False, 256): {"BLOCK_M": 16, "BLOCK_N": 16, "num_warps": 32, "warp_size": 16},
+}
+# Where this kernel has no row it spills at any tile, and the one below serves grouped heads too.
+GROUPED_DECODE: Table = {
+    (True, 64): {"BLOCK_N": 64, "num_warps": 4},
+    (True, 128): {"BLOCK_N": 32, "num_warps": 16},
+}
+DECODE: Table = {
+    (True, 64): {"BLOCK_N": 32, "num_warps": 8},
+    (True, 128): {"BLOCK_N": 32, "num_warps": 8},
+    (True, 256): {"BLOCK_N": 32, "num_warps": 8},
+    (False, 64): {"BLOCK_N": 32, "num_warps": 8},
+    (False, 128): {"BLOCK_N": 32, "num_warps": 8},
+    (False, 256): {"BLOCK_N": 16, "num_warps": 8},
+}
+
+
+@device.planned
+def _key(head_size: int) -> tuple[bool, int] | None:
+    here = device.current()
+    if here.chip == "cuda" or providers.by_hand("attention") == "sglang":
+        return None
+    return here.matrix_units, max(next_power_of_2(head_size), 64)
+
+
+def _row(table: Table, head_size: int) -> dict[str, int]:
+    """Empty where SGLang's tiles stay."""
+    key = _key(head_size)
+    return dict(table.get(key, {})) if key else {}
+
+
+def _prefill(*args: Any, grid: tuple[int, int, int], **launch: Any) -> Call | None:
+    head_size, cached_keys = launch["Lq"], args[5]
+    if not (tiles := _row(PREFILL, head_size)) or cached_keys.element_size() == 1:  # an 8-bit `tl.dot` needs 32 keys
+        return None
+    if settings.device_kind() != "xpu":
+        tiles.pop("warp_size", None)  # any other back end raises on it
+    tiles["BLOCK_N_PREFIX"] = tiles["BLOCK_N"]
+    # The kernel can take a head in two parts, the second unmasked. Two short products need fewer registers than one.
+    first = next_power_of_2(head_size) // 2
+    if first >= 64 and head_size - first in (16, 32, 64, 128):
+        tiles |= {"BLOCK_DMODEL": first, "BLOCK_DPE": head_size - first}
+    requests, heads, blocks = grid
+    return args, launch | tiles | {"grid": (requests, heads, cdiv(blocks * launch["BLOCK_M"], tiles["BLOCK_M"]))}
+
+
+def _decode_with(table: Table) -> Callable[..., Call]:
+    def retile(*args: Any, **launch: Any) -> Call:
+        return args, launch | _row(table, launch["Lk"])
+
+    return retile
+
+
+def _choose_decode(grouped: Callable[..., None], q: Tensor, *args: Any, **options: Any) -> None:
+    head_size = q.shape[-1]
+    if options["has_mla"] or _row(GROUPED_DECODE, head_size) or not _row(DECODE, head_size):
+        grouped(q, *args, **options)
+    else:  # the options left out are for latent attention, or for NVIDIA
+        shared = {name: options[name] for name in ("page_size", "score_mod", "aux_tensors", "uneven_batch")}
+        decode_attention._decode_att_m_fwd(q, *args, **shared)
+
+
+_PACKAGE = "sglang.kernels.ops.attention"
+_DECODE_ARGUMENTS = (
+    "q, k_buffer, v_buffer, att_out, att_lse, kv_indptr, kv_indices, num_kv_splits, max_kv_splits, sm_scale_withk, "
+    "logit_cap, xai_temperature_len"
+)
+_UNTIL = "SGLang has tiles for Intel GPUs."
+
+
+def _launch_of(kernel: str, hook: Callable[..., Call | None], body: str) -> tuple[Seam, Seam]:
+    """The hook sits on Triton's `run`, but what it changes are the kernel's own arguments."""
+    reason = "At SGLang's tiles this kernel spills registers on Intel GPUs."
+    return (
+        Seam(f"{_PACKAGE}.{kernel}.run", "*args, grid, warmup, **kwargs", "before", reason, _UNTIL, hook),
+        Seam(f"{_PACKAGE}.{kernel}", None, "rely", "Our tiles are right for this code.", _UNTIL, body=body),
+    )
+
+
+SEAMS = (
+    *_launch_of("extend_attention._fwd_kernel", _prefill, body="fdc10d8df3"),
+    *_launch_of("decode_attention._fwd_grouped_kernel_stage1", _decode_with(GROUPED_DECODE), body="d297860f29"),
+    *_launch_of("decode_attention._fwd_kernel_stage1", _decode_with(DECODE), body="481ec2c398"),
+    Seam(
+        f"{_PACKAGE}.decode_attention._decode_grouped_att_m_fwd",
+        f"{_DECODE_ARGUMENTS}, has_mla, use_pdl, page_size, score_mod, aux_tensors, tune_mla, forced_kv_splits, "
+        "uneven_batch",
+        "around",
+        reason="Its `tl.dot` spills at any tile without matrix units, and with heads above 128.",
+        until=_UNTIL,
+        hook=_choose_decode,
+        body="9b53cfd9c1",
+    ),
+    Seam(
+        f"{_PACKAGE}.decode_attention._decode_att_m_fwd",
+        f"{_DECODE_ARGUMENTS}, page_size, score_mod, aux_tensors, uneven_batch",
+        "rely",
+        reason="This decode has no `tl.dot`, and serves grouped heads where the other spills.",
+        until=_UNTIL,
+    ),
+)

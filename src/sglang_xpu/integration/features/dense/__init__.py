@@ -1,0 +1,7 @@
+"""What every model needs: norms, the gated activation, rope and the KV store."""
+
+from sglang_xpu.integration.core.feature import Feature
+
+FEATURE = Feature(
+    "the norms, activations and rope", families=("norm", "activation", "rope", "qk_norm_rope", "kv_cache")
+)

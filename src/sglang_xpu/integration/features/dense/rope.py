@@ -1,0 +1,42 @@
+"""Rope for every head size, in one launch."""
+
+from typing import Any
+
+from torch import Tensor
+
+from sglang_xpu.integration.core.seam import Seam
+from sglang_xpu.providers import serve
+
+
+def _by_head(x: Tensor, tokens: int, head_size: int) -> tuple[int, int, int]:
+    return tokens, x.numel() // max(tokens * head_size, 1), head_size  # -1 would be ambiguous for an empty batch
+
+
+def _forward(
+    self: Any,
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    offsets: Tensor | None = None,
+    fused_set_kv_buffer_arg: None = None,
+) -> tuple[Tensor, Tensor]:
+    if fused_set_kv_buffer_arg is not None:
+        raise NotImplementedError("This model asks rope to write the KV cache too, which SGLang offers only on CUDA.")
+    positions = (positions if offsets is None else positions + offsets).flatten()
+    q, k = (x if x.dim() == 2 else x.view(_by_head(x, len(positions), self.head_size)) for x in (query, key))
+    serve("rope")(q, k, positions, self.cos_sin_cache, self.head_size, self.is_neox_style)
+    return query, key
+
+
+SEAMS = (
+    Seam(
+        "sglang.srt.layers.rotary_embedding.base.RotaryEmbedding.forward_xpu",
+        "self, positions, query, key, offsets, fused_set_kv_buffer_arg",
+        "replace",
+        reason="SGLang has kernels for a few head sizes only, and rounds the cos/sin cache to 16 bits for some.",
+        until="A platform with the XPU's enum can register an op's forward.",
+        hook=_forward,
+        body="d7c541a16e",
+        serves="rope",
+    ),
+)

@@ -1,0 +1,84 @@
+"""What a dense model calls in `sgl_kernel`."""
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.providers import serve
+
+__all__ = [
+    "fused_add_rmsnorm",
+    "fused_inplace_qknorm_rope",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "gemma_fused_add_rmsnorm",
+    "gemma_rmsnorm",
+    "rmsnorm",
+    "silu_and_mul",
+    "store_cache_xpu",
+    "weak_ref_tensor",
+]
+
+OPS = ("norm.rms", "norm.add_rms", "activation", "qk_norm_rope", "kv_cache")
+
+
+def rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    return serve("norm.rms")(x, weight, eps)
+
+
+def gemma_rmsnorm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    return serve("norm.rms")(x, weight, eps, 1.0)
+
+
+def fused_add_rmsnorm(x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> None:
+    serve("norm.add_rms")(x, residual, weight, eps)
+
+
+def gemma_fused_add_rmsnorm(x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> None:
+    serve("norm.add_rms")(x, residual, weight, eps, 1.0)
+
+
+def _gated(x: Tensor, out: Tensor | None, function: str) -> Tensor:
+    out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2)) if out is None else out
+    serve("activation")(x, out, function)
+    return out
+
+
+def silu_and_mul(x: Tensor, out: Tensor | None = None) -> Tensor:
+    return _gated(x, out, "silu")
+
+
+def gelu_and_mul(x: Tensor, out: Tensor | None = None) -> Tensor:
+    return _gated(x, out, "gelu")
+
+
+def gelu_tanh_and_mul(x: Tensor, out: Tensor | None = None) -> Tensor:
+    return _gated(x, out, "gelu_tanh")
+
+
+def fused_inplace_qknorm_rope(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos_sin_cache: Tensor,
+    positions: Tensor,
+    *,
+    is_neox: bool,
+    eps: float,
+    head_dim: int,
+    rope_dim: int,
+) -> None:
+    if (head_dim, rope_dim) != (found := (q.shape[-1], cos_sin_cache.shape[-1])):
+        raise ValueError(f"head_dim and rope_dim are {head_dim, rope_dim}, but q and the cos/sin cache have {found}.")
+    serve("qk_norm_rope")(q, k, q_weight, k_weight, positions, cos_sin_cache, is_neox, eps)
+
+
+def store_cache_xpu(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, indices: Tensor) -> None:
+    serve("kv_cache")(k, v, k_cache, v_cache, indices)
+
+
+def weak_ref_tensor(tensor: Tensor) -> Tensor:
+    """The same memory, without keeping it alive, so that a graph's pool can reuse it."""
+    storage = tensor.untyped_storage()
+    borrowed = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())

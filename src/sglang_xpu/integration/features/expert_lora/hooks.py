@@ -1,0 +1,106 @@
+"""Our expert LoRA ops in the place of SGLang's, so that a step never leaves the device."""
+
+from typing import Any
+
+import torch
+from sglang.srt.lora import lora_moe_runners
+from torch import Tensor
+
+from sglang_xpu.integration.core.feature import Launch
+from sglang_xpu.integration.core.seam import Seam
+from sglang_xpu.providers import serve
+
+SGLANG_BLOCK = 64  # rows in a block of SGLang's expert LoRA kernels
+
+
+def _map_tokens(
+    num_tokens: int,
+    seg_indptr: Tensor,
+    lora_ranks: Tensor,
+    weight_indices: Tensor,
+    token_lora_mapping: Tensor | None,
+    max_len: int,
+    bucket_len: int | None = None,
+    adapter_enabled: Tensor | None = None,
+) -> Tensor:
+    """A graph's buffer is written to its end, so that the rows that pad a batch take no adapter."""
+    out = seg_indptr.new_empty(num_tokens, dtype=torch.int32) if token_lora_mapping is None else token_lora_mapping
+    if len(out) < num_tokens:
+        raise ValueError(f"The batch has {num_tokens} tokens, and the graph's adapter map room for {len(out)}.")
+    enabled = out.new_empty(len(lora_ranks)) if adapter_enabled is None else adapter_enabled[: len(lora_ranks)]
+    serve("expert_lora.token_slots")(seg_indptr, weight_indices, lora_ranks, out, enabled)
+    return out[:num_tokens]
+
+
+def _token_slots(lora_info: Any, tokens: int) -> Tensor:
+    """SGLang may pad a batch after it has mapped the tokens."""
+    slots = lora_info.token_lora_mapping
+    missing = tokens - slots.shape[0]
+    return torch.nn.functional.pad(slots, (0, missing), value=-1) if missing else slots
+
+
+def _align(topk_ids: Tensor, lora_info: Any) -> tuple[Tensor, ...]:
+    slots, token_slots = len(lora_info.lora_ranks), _token_slots(lora_info, len(topk_ids))
+    aligned = serve("expert_lora.align")(topk_ids, token_slots, lora_info.num_experts, slots, SGLANG_BLOCK)
+    if lora_info.cg_buffers:
+        return *aligned, lora_info.cg_buffers["lora_ids"][:slots]
+    return *aligned, torch.arange(slots, dtype=torch.int32, device=topk_ids.device)
+
+
+def _hooks(hidden_states: Tensor, lora_info: Any, topk_ids: Tensor) -> Any:
+    # A graph that is captured with no adapter in its batch may be replayed with some.
+    if not (
+        lora_info and lora_info.max_lora_rank and (lora_info.has_active_lora or lora_moe_runners.get_is_capture_mode())
+    ):
+        return lora_moe_runners.LoRAHooks()
+    add, slots, ranks = serve("expert_lora.add"), _token_slots(lora_info, topk_ids.shape[0]), lora_info.lora_ranks
+
+    def after_gate_up(x: Tensor, out: Tensor, weights: Tensor, routes: Tensor) -> None:
+        add(x, lora_info.gate_up_lora_a_weights, lora_info.gate_up_lora_b_weights, out, routes, slots, ranks, None)
+
+    def after_down(x: Tensor, out: Tensor, weights: Tensor, routes: Tensor) -> None:
+        add(x, lora_info.down_lora_a_weights, lora_info.down_lora_b_weights, out, routes, slots, ranks, weights)
+
+    return lora_moe_runners.LoRAHooks(after_gate_up, after_down)
+
+
+SEAMS = (
+    Seam(
+        "sglang.srt.lora.backend.base_backend._compute_token_lora_mapping",
+        "num_tokens, seg_indptr, lora_ranks, weight_indices, token_lora_mapping, max_len, bucket_len, adapter_enabled",
+        "replace",
+        reason="Off CUDA, every back end maps tokens to adapters with torch.searchsorted and a dozen more launches.",
+        until="SGLang runs its Triton kernel for this on an XPU.",
+        hook=_map_tokens,
+        body="cf4036d2fb",
+        serves="expert_lora.token_slots",
+    ),
+    Seam(
+        "sglang.srt.lora.lora_moe_runners._compute_lora_alignment",
+        "topk_ids, lora_info",
+        "replace",
+        reason="On an XPU, SGLang aligns pairs for its expert LoRA kernels in a Python loop on the CPU.",
+        until="SGLang has an align kernel for an XPU.",
+        hook=_align,
+        body="41740b4c48",
+        serves="expert_lora.align",
+    ),
+    Seam(
+        "sglang.srt.lora.lora_moe_runners.build_lora_hooks",
+        "hidden_states, lora_info, topk_ids",
+        "replace",
+        reason="SGLang's expert LoRA takes an align and four launches, in tiles of 64 rows even for one token.",
+        until="A LoRA back end can supply the experts' kernels too.",
+        hook=_hooks,
+        body="9096e2a8ac",
+        serves="expert_lora.add",
+    ),
+)
+
+
+def resolve_arguments(launch: Launch) -> None:
+    if launch.args.experts_shared_outer_loras:
+        raise ValueError(
+            "Leave out --experts-shared-outer-loras: sglang-xpu gives every expert a copy of a shared factor, "
+            "so that such adapters can be served beside any other."
+        )

@@ -1,0 +1,79 @@
+"""--enable-linear-replayssm: its settings, and cursors that stay on the device."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from sglang_xpu.integration.core.feature import Launch
+from sglang_xpu.integration.core.seam import Seam
+
+logger = logging.getLogger(__name__)
+
+
+def _prepare(theirs: Callable[..., None], backend: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lets SGLang prepare a batch without seeing the cursors, and gives them back; None if decode is not buffered."""
+    pool = backend.state_pool
+    if not pool.enable_linear_replayssm:
+        return theirs(backend, forward_batch, *args, **kwargs)
+    cursors, pool.replayssm_write_pos = pool.replayssm_write_pos, None
+    try:
+        theirs(backend, forward_batch, *args, **kwargs)
+    finally:
+        pool.replayssm_write_pos = cursors
+    return cursors
+
+
+def _advance(backend: Any, cursors: Tensor) -> Tensor:
+    """This step's cursor for each row. Padding moves that of slot 0, which no request holds."""
+    slots = backend.forward_metadata.mamba_cache_indices.clamp(min=0).long()
+    now = cursors[slots]
+    cursors[slots] = (now + 1) % backend.state_pool.linear_replayssm_cache_len
+    return now
+
+
+def _before_eager(theirs: Callable[..., None], backend: Any, forward_batch: Any) -> None:
+    cursors = _prepare(theirs, backend, forward_batch)
+    if cursors is not None and forward_batch.logical_forward_mode.is_decode_or_idle():
+        backend.forward_metadata.replayssm_write_pos = _advance(backend, cursors)
+
+
+def _before_graph(theirs: Callable[..., None], backend: Any, forward_batch: Any, in_capture: bool = False) -> None:
+    cursors = _prepare(theirs, backend, forward_batch, in_capture)
+    if cursors is not None and forward_batch.forward_mode.is_decode_or_idle() and not in_capture:
+        backend.forward_metadata.replayssm_write_pos.copy_(_advance(backend, cursors))
+
+
+SEAMS = tuple(
+    Seam(
+        f"sglang.srt.layers.attention.linear.gdn_backend.GDNAttnBackend.{method}",
+        signature,
+        "around",
+        reason="SGLang waits for the device several times a step to move the cursors, which undoes the buffer's gain.",
+        until="It moves them without a boolean index or torch.unique.",
+        hook=hook,
+        serves="gdn",
+    )
+    for method, signature, hook in (
+        ("init_forward_metadata", "self, forward_batch", _before_eager),
+        ("init_forward_metadata_out_graph", "self, forward_batch, in_capture", _before_graph),
+    )
+)
+
+
+def resolve_arguments(launch: Launch) -> None:
+    args = launch.args
+    if not args.enable_linear_replayssm:
+        return
+    if args.enable_mixed_chunk:
+        raise ValueError(
+            "--enable-linear-replayssm cannot go with --enable-mixed-chunk: a mixed batch would decode from a state "
+            "that lacks the buffered tokens."
+        )
+    if args.mamba_radix_cache_strategy == "auto" and not args.disable_radix_cache:
+        args.mamba_radix_cache_strategy, args.disable_overlap_schedule = "no_buffer", True
+        logger.info(
+            "sglang-xpu: --enable-linear-replayssm sets --mamba-radix-cache-strategy no_buffer and "
+            "--disable-overlap-schedule, which it needs beside the radix cache."
+        )

@@ -1,0 +1,32 @@
+"""The settings that a gated delta net needs."""
+
+import os
+from typing import Any
+
+import torch
+from sglang.srt.configs.hybrid_arch import hybrid_gdn_config
+
+from sglang_xpu.integration.core import sglang_provider, stand_in
+from sglang_xpu.integration.core.feature import Launch
+
+CONV_DTYPE = "SGLANG_MAMBA_CONV_DTYPE"
+BACKEND_FIELDS = [f"linear_attn{phase}_backend" for phase in ("", "_decode", "_prefill", "_verify")]
+_our_environment: dict[str, str] = {}
+
+
+def _follow_model_type(dtype: Any) -> None:
+    """SGLang keeps the convolution's history in bfloat16 for any model, and has only this variable to say otherwise."""
+    if os.environ.get(CONV_DTYPE) == _our_environment.pop(CONV_DTYPE, ""):
+        del os.environ[CONV_DTYPE]  # we set it for an earlier engine of this process
+    if dtype is not None and CONV_DTYPE not in os.environ:
+        os.environ[CONV_DTYPE] = _our_environment[CONV_DTYPE] = str(dtype).removeprefix("torch.")
+
+
+def resolve_arguments(launch: Launch) -> None:
+    _follow_model_type(None if hybrid_gdn_config(launch.model) is None else launch.model.dtype)
+    stand_in.refuse_wheel_flags(launch.args, *BACKEND_FIELDS)
+    if hybrid_gdn_config(launch.model) and launch.model.dtype == torch.float32 and sglang_provider.keeps("gdn.prefill"):
+        raise ValueError(
+            "SGLANG_XPU_PROVIDER leaves the gated delta net to SGLang, whose prefill cannot run in float32: "
+            "add --dtype bfloat16."
+        )

@@ -1,0 +1,79 @@
+"""Puts our gated delta kernels in the place of SGLang's, and refuses what they cannot serve."""
+
+import inspect
+from typing import Any
+
+from sglang.srt.layers.attention.linear.kernels.gdn_triton import TritonGDNKernel
+
+from sglang_xpu.integration.core import sglang_provider
+from sglang_xpu.integration.core.seam import PUBLIC, Seam
+from sglang_xpu.integration.features.gdn.backend import LOSSLESS, MULTI_ITEM, GatedDeltaKernel, unknown_keywords
+from sglang_xpu.ops.gdn.layout import SNAPSHOT_GRID
+
+BACKEND = "sglang.srt.layers.attention.linear.gdn_backend"
+ROLES = {
+    "decode_kernel": ("gdn.decode", "gdn.buffered"),
+    "extend_kernel": ("gdn.prefill",),
+    "verify_kernel": ("gdn.verify",),
+    "tree_verify_kernel": ("gdn.verify",),
+}
+
+
+def _unserved(backend: Any) -> list[str]:
+    cache = backend.state_pool.mamba_cache
+    asked = {
+        MULTI_ITEM: backend.enable_mis,
+        LOSSLESS: getattr(cache, "intermediate_ssm_u", None) is not None,
+        "this model's gdn_round_beta_to_input_dtype": backend._round_beta_to_input_dtype,
+        f"a mamba_chunk_size other than {SNAPSHOT_GRID}": backend.mamba_chunk_size != SNAPSHOT_GRID,
+    }
+    source = inspect.getsource(inspect.getmodule(type(backend)) or type(backend))
+    unknown = [f"SGLang's new argument {name}" for name in unknown_keywords(source)]
+    return [feature for feature, wanted in asked.items() if wanted] + unknown
+
+
+def _install(dispatcher: Any, backend: Any, backends: Any) -> None:
+    """Takes the place of SGLang's Triton kernels. A back end that the user named, such as intel_xpu, stays."""
+    ours = GatedDeltaKernel()
+    for role, ops in ROLES.items():
+        if type(getattr(dispatcher, role)) is TritonGDNKernel and not any(map(sglang_provider.keeps, ops)):
+            if unserved := _unserved(backend):
+                raise ValueError(
+                    f"The gated delta net of sglang-xpu cannot serve {', '.join(unserved)}. "
+                    "SGLANG_XPU_PROVIDER=gdn=sglang leaves it to SGLang's own kernels."
+                )
+            setattr(dispatcher, role, ours)
+
+
+def _snapshot_in_kernel(result: bool, kernel: Any) -> bool:
+    return result or isinstance(kernel, GatedDeltaKernel)
+
+
+SEAMS = (
+    Seam(
+        f"{BACKEND}.GDNAttnBackend._create_kernel_dispatcher",
+        "self, backends",
+        "after",
+        reason="Puts our decode, prefill and verify in place of SGLang's Triton kernels.",
+        until="A platform can register a --linear-attn-backend.",
+        hook=_install,
+        serves="gdn",
+    ),
+    Seam(
+        f"{BACKEND}.use_track_state_snapshot",
+        "kernel",
+        "after",
+        reason="The radix cache gets the one chunk state that it keeps, in float32, instead of all of them in 16 bits.",
+        until="supports_track_state_snapshot is enough, outside batch-invariant mode too.",
+        hook=_snapshot_in_kernel,
+        serves="gdn",
+    ),
+    Seam(
+        f"{BACKEND}.GDNAttnBackend._round_beta_to_input_dtype",
+        None,
+        "attribute",
+        "We refuse a model that asks for this rounding.",
+        PUBLIC,
+        serves="gdn",
+    ),
+)

@@ -1,0 +1,20 @@
+"""LoRA on linear layers and embeddings: the back end `xpu`, and adapters that are served as peft computes them."""
+
+from sglang_xpu.integration.core.feature import Feature, Launch, Part
+
+
+def wanted(launch: Launch) -> bool:
+    args = launch.args
+    return bool(args.enable_lora or (args.enable_lora is None and args.lora_paths))
+
+
+WAY_OUT = "Without --enable-lora and --lora-paths, the base model is served."
+
+FEATURE = Feature(
+    "LoRA",
+    wanted,
+    WAY_OUT,
+    parts={"folded_mlp": Part(instead="LoRA is served without folding the MLP's activation into it, which is slower")},
+    families=("lora",),
+    sglang_has=("lora",),
+)

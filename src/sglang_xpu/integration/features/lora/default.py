@@ -1,0 +1,87 @@
+"""The LoRA back end `xpu`: its name, and its place as the default."""
+
+import argparse
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from sglang_xpu.integration.core import sglang_provider, stand_in
+from sglang_xpu.integration.core.feature import Launch
+from sglang_xpu.integration.core.seam import Seam
+from sglang_xpu.integration.features import lora
+from sglang_xpu.integration.features.lora.backend import XpuLoRABackend
+
+logger = logging.getLogger(__name__)
+
+NAME = XpuLoRABackend.name
+NO_DEFAULT = "The flag's default becomes None, so that a platform can tell it from an explicit csgmv."
+
+
+def _register(register_lora_backend: Callable[[str], Any]) -> None:
+    register_lora_backend(NAME)(lambda: XpuLoRABackend)
+
+
+def _command_line_default(result: None, parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(lora_backend=NAME)
+
+
+def _keyword_default(server_args_class: type, kwargs: dict[str, Any]) -> None:
+    kwargs.setdefault("lora_backend", NAME)
+
+
+SEAMS = (
+    Seam(
+        "sglang.srt.lora.backend.lora_registry.register_lora_backend",
+        "name",
+        "register",
+        reason="Adds the back end.",
+        until="Never: this is SGLang's registry.",
+        hook=_register,
+    ),
+    Seam(
+        "sglang.srt.arg_groups.choices.LORA_BACKEND_CHOICES",
+        None,
+        "register",
+        reason="Lets --lora-backend take its name.",
+        until="The flag's choices come from the registry.",
+        hook=lambda choices: choices.append(NAME),
+    ),
+    Seam(
+        "sglang.srt.server_args.ServerArgs.add_cli_args",
+        "parser",
+        "after",
+        reason="Makes it the command line's default.",
+        until=NO_DEFAULT,
+        hook=_command_line_default,
+        serves="lora",
+    ),
+    Seam(
+        "sglang.srt.server_args.reject_removed_kwargs",
+        "server_args_class, kwargs",
+        "before",
+        reason="Makes it the default of sglang.Engine, whose keywords pass through here.",
+        until=NO_DEFAULT,
+        hook=_keyword_default,
+        serves="lora",
+    ),
+)
+
+
+def resolve_arguments(launch: Launch) -> None:
+    args = launch.args
+    stand_in.refuse_wheel_flags(args, "lora_backend")
+    if not lora.wanted(launch):
+        return
+    backend, ours = args.lora_backend, not sglang_provider.keeps("lora")
+    if backend == "triton_v2" and args.device == "xpu":
+        raise ValueError(
+            "--lora-backend triton_v2 runs only on CUDA: on an XPU it would fail at the first request. "
+            "Leave the flag out, or use xpu, triton, csgmv or torch_native."
+        )
+    if backend == NAME and not ours:
+        raise ValueError("--lora-backend xpu asks for our LoRA, but SGLANG_XPU_PROVIDER leaves lora to SGLang.")
+    if backend == "csgmv" and ours and args.launch_command is None:
+        logger.warning(
+            "sglang-xpu: this ServerArgs was built beforehand, so it keeps lora_backend='csgmv', which may be just "
+            "SGLang's default. Build it with lora_backend='xpu' to use ours."
+        )

@@ -1,0 +1,78 @@
+"""An adapted MLP, with its activation folded into the LoRA update of gate and up."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.layers.activation import SiluAndMul
+from sglang.srt.lora.layers import MergedColumnParallelLinearWithLoRA
+from sglang.srt.runtime_context import get_exec
+from torch import Tensor
+
+from sglang_xpu import providers
+from sglang_xpu.device import planned
+from sglang_xpu.integration.core.seam import Seam, relies_on
+from sglang_xpu.integration.features.lora.backend import XpuLoRABackend
+
+
+@planned
+def _served() -> Callable[..., Tensor] | None:
+    """The folded op, unless that would pass over whoever was chosen for one of its two parts."""
+    folded, linear, activation = map(providers.choice, ("lora.swiglu", "lora.linear", "activation"))
+    usual = activation.provider == "triton" or (activation.provider == "sglang" and not providers.by_hand("activation"))
+    return folded.run if usual and folded.provider == linear.provider == "triton" else None
+
+
+def _parts(mlp: Any) -> tuple[Any, Any, Any] | None:
+    """The wrapper of gate and up, its base layer and the activation, if we can stand for the three."""
+    layer = mlp.gate_up_proj
+    if type(layer) is not MergedColumnParallelLinearWithLoRA or type(mlp.act_fn) is not SiluAndMul:
+        return None
+    base = layer.base_layer
+    plain = not (base.gather_output or base.skip_bias_add) and get_exec().deterministic.rl_on_policy_target is None
+    ours = isinstance(layer.lora_backend, XpuLoRABackend) and layer.set_lora and layer.use_gate_up_lora
+    return (layer, base, mlp.act_fn) if plain and ours else None
+
+
+def _activated(mlp: Any, x: Tensor) -> Tensor | None:
+    """What the MLP hands to its down projection, or None if SGLang must work that out."""
+    if not hasattr(mlp, "xpu_parts"):  # layers are wrapped before the first forward pass, and stay so
+        mlp.xpu_parts = _parts(mlp)
+    if mlp.xpu_parts is None:
+        return None
+    layer, base, activation = mlp.xpu_parts
+    watched = layer._forward_hooks or layer._forward_pre_hooks or activation._forward_hooks
+    if watched or not layer.lora_active or (run := _served()) is None:
+        return None
+    product = functools.partial(base.quant_method.apply, base, x, base.bias)
+    return run(product, x, layer.lora_a, layer.lora_b, layer.lora_offsets, layer.lora_backend.routing)
+
+
+def _forward(unfolded: Callable[..., Tensor], mlp: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    inner = _activated(mlp, x)
+    return unfolded(mlp, x, *args, **kwargs) if inner is None else mlp.down_proj(inner)[0]
+
+
+def _forward_with_batch(unfolded: Callable[..., Tensor], mlp: Any, x: Tensor, forward_batch: Any = None) -> Tensor:
+    inner = _activated(mlp, x)
+    return unfolded(mlp, x, forward_batch) if inner is None else mlp.down_proj(inner, forward_batch=forward_batch)[0]
+
+
+def _mlp(name: str, signature: str, hook: Callable[..., Tensor], body: str) -> Seam:
+    reason = "Saves a launch, and half of the bytes that LoRA moves in a prefill."
+    until = "A LoRA back end is told which activation follows a layer."
+    return Seam(f"sglang.srt.models.{name}.forward", signature, "around", reason, until, hook, "lora.swiglu", body)
+
+
+SEAMS = (
+    _mlp("llama.LlamaMLP", "self, x, forward_batch", _forward, body="e73b29b4e3"),
+    _mlp("qwen2.Qwen2MLP", "self, x, forward_batch", _forward_with_batch, body="7afaf98466"),
+    _mlp("qwen2_moe.Qwen2MoeMLP", "self, x", _forward, body="b5e84d99ca"),
+    relies_on(
+        "sglang.srt.lora.layers.MergedColumnParallelLinearWithLoRA.forward",
+        "self, input_",
+        "The folded op does this layer's work too.",
+        serves="lora.swiglu",
+        body="ae4f445202",
+    ),
+)

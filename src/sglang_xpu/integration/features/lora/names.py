@@ -1,0 +1,86 @@
+"""A request whose `model` is an adapter's name, as /v1/models lists it, gets that adapter."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.entrypoints.openai.protocol import DEFAULT_MODEL_NAME
+
+from sglang_xpu.integration.core.seam import Seam, relies_on
+
+OPENAI = "sglang.srt.entrypoints.openai"
+
+
+def _bare_name(parse: Callable[..., Any], serving: Any, model: str) -> Any:
+    manager = serving.tokenizer_manager
+    # A request without `model` holds this very object, and does not mean an adapter that is called "default".
+    named = model is not DEFAULT_MODEL_NAME and model != manager.served_model_name
+    # Not the registry: it forgets adapters that --max-host-loras has evicted, which a request loads again.
+    if named and model in manager.lora_ref_cache:
+        return manager.served_model_name, model
+    return parse(serving, model)
+
+
+class _WithAdapter:
+    """A tokenizer manager whose every request uses one adapter, the follow-ups to tool calls included."""
+
+    def __init__(self, manager: Any, adapter: str) -> None:
+        self._manager, self._adapter = manager, adapter
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._manager, name)
+
+    def generate_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        request.lora_path = self._adapter
+        return self._manager.generate_request(request, *args, **kwargs)
+
+
+def _create_responses(serving: Any, request: Any, raw_request: Any = None) -> Any:
+    if request.model and (adapter := serving._resolve_lora_path(request.model, None)):
+        serving = copy.copy(serving)
+        serving.tokenizer_manager = _WithAdapter(serving.tokenizer_manager, adapter)
+    return type(serving).create_responses(serving, request, raw_request)
+
+
+def _wrap_responses(result: None, serving: Any, tokenizer_manager: Any) -> None:
+    # The handler's class is no target for a seam: SGLang serves on if its module cannot be imported.
+    if hasattr(serving, "create_responses"):
+        serving.create_responses = functools.partial(_create_responses, serving)
+
+
+def _classify(result: Any, serving: Any, request: Any, raw_request: Any = None) -> None:
+    result[0].lora_path = serving._resolve_lora_path(request.model, None)
+
+
+SEAMS = (
+    Seam(
+        f"{OPENAI}.serving_base.OpenAIServingBase._parse_model_parameter",
+        "self, model",
+        "around",
+        reason="SGLang knows only base:adapter, and answers the bare name with the base model.",
+        until="SGLang accepts the names that it lists.",
+        hook=_bare_name,
+    ),
+    Seam(
+        f"{OPENAI}.serving_base.OpenAIServingBase.__init__",
+        "self, tokenizer_manager",
+        "after",
+        reason="/v1/responses accepts an adapter's name, then answers with the base model.",
+        until="It passes lora_path on.",
+        hook=_wrap_responses,
+    ),
+    Seam(
+        f"{OPENAI}.serving_classify.OpenAIServingClassify._convert_to_internal_request",
+        "self, request, raw_request",
+        "after",
+        reason="/v1/classify does the same.",
+        until="It passes lora_path on.",
+        hook=_classify,
+    ),
+    relies_on(
+        f"{OPENAI}.serving_base.OpenAIServingBase._resolve_lora_path",
+        "self, request_model, explicit_lora_path",
+        "Finds the adapter that a request's `model` names.",
+    ),
+)

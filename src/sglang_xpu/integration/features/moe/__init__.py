@@ -1,0 +1,17 @@
+"""MoE layers without Intel's wheel: routing, the align and the sum around SGLang's Triton expert kernel."""
+
+from sglang_xpu.integration.core.feature import Feature, Launch, Part
+
+
+def wanted(launch: Launch) -> bool:
+    """Architectures count their experts under many names, all with that word in them."""
+    fields = vars(launch.model.hf_text_config)
+    return any("experts" in name and type(count) is int and count > 0 for name, count in fields.items())
+
+
+FEATURE = Feature(
+    "MoE layers",
+    wanted,
+    parts={"tiles": Part(instead="the experts run at SGLang's own tiles, which is slower")},
+    families=("moe",),
+)

@@ -1,0 +1,35 @@
+"""Runs the self-check and loads the kernels in each worker, once its model's layers are known."""
+
+from typing import Any
+
+from sglang_xpu import ops
+from sglang_xpu.integration.core.feature import Feature, Launch
+from sglang_xpu.integration.core.seam import Seam
+from sglang_xpu.providers import selfcheck, tuned, warm_up
+
+FEATURE = Feature("the self-check")
+
+
+def _check(result: None, runner: Any) -> None:
+    from sglang_xpu.integration.core import ledger
+    from sglang_xpu.integration.core.layers import Layers
+
+    if runner.is_draft_worker:  # the launcher saw only the target's configuration
+        ledger.of_language_models().require(Launch(runner.server_args, runner.model_config), warn=False)
+    specs = Layers(runner.model, runner.model_config, runner.lora_manager).specs()
+    if not runner.is_draft_worker:  # a draft shares its process, and so its tiles, with a model that is already checked
+        tuned.apply(specs)
+    selfcheck.ensure(specs, ops.declared())
+    warm_up.load_kernels(specs)
+
+
+SEAMS = (
+    Seam(
+        "sglang.srt.model_executor.model_runner.ModelRunner._prepare_loaded_model",
+        "self",
+        "after",
+        reason="Runs the self-check when the LoRA pool's rank is known, and the KV cache has not yet filled the GPU.",
+        until="A platform is told when a model and its LoRA pool are ready.",
+        hook=_check,
+    ),
+)

@@ -1,0 +1,1 @@
+"""Features that mend a fault of SGLang's own. Each names the versions that have the fault."""

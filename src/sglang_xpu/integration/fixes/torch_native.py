@@ -1,0 +1,92 @@
+"""Mends SGLang's `torch_native` LoRA back end, which is silently wrong in two cases.
+
+Its graph path multiplies by whole slots, so an adapter below the pool's rank gets other slices' rows and whatever an
+evicted adapter left. And lm_head, which sees only some rows of a prefill, is routed as if it saw them all.
+"""
+
+import dataclasses
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sglang_xpu.integration.core.feature import Feature
+from sglang_xpu.integration.core.seam import Seam, relies_on
+from sglang_xpu.integration.features import lora
+
+FEATURE = Feature(
+    "a torch_native LoRA back end that is right",
+    lambda launch: lora.wanted(launch) and launch.args.lora_backend == "torch_native",
+    "Leave out --lora-backend.",
+    found_in=("1.0.1",),
+)
+
+BACKEND = "sglang.srt.lora.backend.torch_backend.TorchNativeLoRABackend"
+
+
+class Mends:
+    """Goes before SGLang's back end in the bases of a class."""
+
+    # The pool then clears a slot before it fills it, and lays every adapter out at the pool's rank.
+    uses_max_rank_spaced_lora_layout = True
+    batch_info: Any
+    _get_lm_head_pass_segments: Callable[..., Any]
+
+    def prepare_lora_batch(self, forward_batch: Any, weight_indices: list[int], *args: Any, **kwargs: Any) -> None:
+        from sglang.srt.lora.utils import get_lm_head_pruned_lens
+
+        super().prepare_lora_batch(forward_batch, weight_indices, *args, **kwargs)  # type: ignore[misc]
+        lengths = get_lm_head_pruned_lens(forward_batch)
+        passes = lengths and self._get_lm_head_pass_segments(weight_indices, lengths)
+        self.lm_head_batch_info = self._routed(weight_indices, lengths) if lengths else None
+        self.lm_head_pass_batch_infos = [self._routed(*segments) for segments in passes] if passes else None
+
+    def _routed(self, slots: list[int], lengths: list[int]) -> Any:
+        return dataclasses.replace(
+            self.batch_info,
+            use_cuda_graph=False,
+            weight_indices_cpu=torch.tensor(slots, device="cpu"),
+            seg_lens_cpu=torch.tensor(lengths, device="cpu"),
+            expected_tokens=sum(lengths),
+        )
+
+    def forward_with_base(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        base_fn: Callable[[], torch.Tensor],
+        lora_a: torch.Tensor,
+        lora_b: torch.Tensor,
+        *args: Any,
+        pruned_batch_info: Any = None,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        whole = self.batch_info
+        routed = pruned_batch_info or whole
+        self.batch_info = dataclasses.replace(routed, lora_ranks_cpu=routed.lora_ranks_cpu.sign() * lora_b.shape[-1])
+        try:
+            return super().forward_with_base(layer, x, base_fn, lora_a, lora_b, *args, **kwargs)  # type: ignore[misc]
+        finally:
+            self.batch_info = whole
+
+
+def _mended() -> type:
+    return type("MendedBackend", (Mends, pkgutil.resolve_name(BACKEND)), {})
+
+
+SEAMS = (
+    Seam(
+        "sglang.srt.lora.backend.lora_registry.register_lora_backend",
+        "name",
+        "register",
+        reason="torch_native is wrong in graphs for ranks below the pool's, and on lm_head in a mixed prefill.",
+        until="Its graph path reads each adapter's rank, and it honours pruned_batch_info.",
+        hook=lambda register: register("torch_native")(_mended),
+    ),
+    relies_on(
+        f"{BACKEND}._get_lm_head_pass_segments",
+        "self, weight_indices, pruned_lens",
+        "Splits lm_head's rows into its passes.",
+    ),
+)

@@ -1,0 +1,112 @@
+"""Inputs for attention over whole sequences."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.ops.attention.spec import Attention
+from sglang_xpu.ops.core.cases import Case, Maker, case
+from sglang_xpu.ops.core.op import Work
+from sglang_xpu.ops.core.spec import BF16, FP16
+
+TIMED_TOKENS = 8192
+
+
+def _build(
+    make: Maker,
+    queries: int,
+    keys: int,
+    size: int,
+    heads: int = 2,
+    group: int = 1,
+    batch: int = 1,
+    causal: bool = False,
+    layout: str = "plain",
+) -> dict[str, Any]:
+    def tensor(tokens: int, count: int) -> Tensor:
+        if layout == "by_head":
+            return make.normal(batch, count, tokens, size).transpose(1, 2)
+        if layout == "unaligned":
+            return make.normal(batch, tokens, count, size + 1)[..., 1:]
+        return make.normal(batch, tokens, count, size)
+
+    q, k, v = tensor(queries, heads), tensor(keys, heads // group), tensor(keys, heads // group)
+    return {"q": q, "k": k, "v": v, "scale": 2 * size**-0.5, "causal": causal}
+
+
+def _build_packed(
+    make: Maker, lengths: Sequence[int], size: int, heads: int = 2, causal: bool = False, dim: int = 1, spare: int = 0
+) -> dict[str, Any]:
+    """q, k and v are views of one tensor: side by side as a projection leaves them, or, with dim=2, head by head."""
+    bounds = (0, *itertools.accumulate(lengths))
+    q, k, v = make.normal(bounds[-1] + spare, *((3, heads) if dim == 1 else (heads, 3)), size).unbind(dim)
+    where = {"bounds": make.ints(bounds), "host_bounds": bounds}
+    return {"q": q, "k": k, "v": v, "scale": 2 * size**-0.5, "causal": causal} | where
+
+
+def _build_peaked(make: Maker, peak: float, level: float = 0.0, causal: bool = False) -> dict[str, Any]:
+    """For every other query, one key scores about `peak` and the rest about `level`. The other queries are tame."""
+    q, k, v = (torch.randn(1, tokens, 1, 128, generator=make.generator) for tokens in (20, 200, 200))
+    q[:, ::2, :, 0], q[:, 1::2, :, 0], k[..., 0], k[:, 100, :, 0] = 10, 0, level, peak
+    q, k, v = (make.put(x.to(make.dtype)) for x in (q, k, v))
+    return {"q": q, "k": k, "v": v, "scale": 0.1, "causal": causal}
+
+
+DENSE_EDGES = [
+    case(_build, FP16, queries=150, keys=150, size=128, heads=4, group=2, causal=True),
+    case(_build, BF16, queries=130, keys=77, size=64, batch=2, layout="by_head"),
+    case(_build, BF16, queries=5, keys=70, size=32, causal=True, layout="unaligned"),
+    case(_build, FP16, queries=66, keys=35, size=256, heads=1),
+    case(_build, FP16, queries=1, keys=1, size=160, heads=1),
+]
+PACKED_EDGES = [
+    case(_build_packed, BF16, lengths=(135, 57), size=128),
+    case(_build_packed, FP16, lengths=(0, 128, 0, 1, 129, 0), size=72, heads=1),
+    case(_build_packed, FP16, lengths=(70, 3), size=96, causal=True, dim=2, spare=9),
+]
+CHUNK_EDGES = [
+    case(_build, BF16, queries=96, keys=67, size=128),
+    case(_build, BF16, queries=140, keys=9, size=40, group=2, batch=2, causal=True),
+    case(_build, BF16, queries=3, keys=0, size=64),
+    *(case(_build_peaked, BF16, peak=peak) for peak in (60, 88, 500)),
+    *(case(_build_peaked, BF16, peak=level, level=level) for level in (-50, -90, -500)),
+    case(_build_peaked, BF16, peak=500, causal=True),
+]
+
+
+def _case(build: Callable[..., dict[str, Any]], spec: Attention, **batch: Any) -> Case:
+    return case(build, spec.dtype, size=spec.head_size, heads=spec.heads, **batch)
+
+
+def dense_checked(spec: Attention) -> list[Case]:
+    """A text encoder makes the causal call."""
+    return [_case(_build, spec, queries=40, keys=70), _case(_build, spec, queries=70, keys=70, causal=True)]
+
+
+def dense_timed(spec: Attention) -> list[Case]:
+    return [_case(_build, spec, queries=TIMED_TOKENS, keys=TIMED_TOKENS)]
+
+
+def packed_checked(spec: Attention) -> list[Case]:
+    return [_case(_build_packed, spec, lengths=(70, 0))]
+
+
+def packed_timed(spec: Attention) -> list[Case]:
+    return [_case(_build_packed, spec, lengths=(TIMED_TOKENS - 12, 12))]
+
+
+def chunk_checked(spec: Attention) -> list[Case]:
+    return [_case(_build, spec, queries=40, keys=70)]
+
+
+def chunk_timed(spec: Attention) -> list[Case]:
+    return [_case(_build, spec, queries=TIMED_TOKENS // 2, keys=TIMED_TOKENS // 2)]
+
+
+def work(q: Tensor, k: Tensor, v: Tensor, causal: bool, host_bounds: Sequence[int] = (), **_: Any) -> Work:
+    pairs = sum((stop - start) ** 2 for start, stop in itertools.pairwise(host_bounds))
+    pairs = pairs or q.shape[0] * q.shape[1] * k.shape[1]
+    return Work(2 * q.nbytes + k.nbytes + v.nbytes, (2 if causal else 4) * pairs * q.shape[-2] * q.shape[-1])

@@ -1,0 +1,1 @@
+"""Flash attention in Triton, and the code that launches it."""

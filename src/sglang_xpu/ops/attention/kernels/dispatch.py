@@ -1,0 +1,92 @@
+"""Launches the attention kernel on q, k and v as they lie in memory. See `reference` for the shapes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.device import planned
+from sglang_xpu.ops.attention.kernels.flash import flash_attention
+from sglang_xpu.ops.core.launch import Binding
+from sglang_xpu.ops.core.tiles import Tiles, cdiv, next_power_of_2
+
+LARGEST_HEAD = 256
+DTYPES = (torch.float16, torch.bfloat16)
+
+# On Intel a warp keeps 8 queries and 16 keys. With twice as many of either, it spills.
+TILES = Tiles(
+    "attention",
+    {"QUERIES": 128, "KEYS": 16, "num_warps": 16, "num_stages": 2, "grf_mode": "256"},
+    space={"QUERIES": (64, 128, 256), "KEYS": (16, 32, 64, 128), "num_warps": (4, 8, 16, 32), "num_stages": (2, 3)},
+    cuda={"KEYS": 64, "num_warps": 4},
+)
+WIDE_TILES = Tiles(
+    "attention:wide",  # for heads above 128
+    {"QUERIES": 64, "KEYS": 16, "num_warps": 8, "num_stages": 2, "grf_mode": "256"},
+    cuda={"KEYS": 64, "num_warps": 4},
+)
+
+
+@planned
+def _plan(
+    dtype: torch.dtype, heads: int, kv_heads: int, head_size: int, strides: tuple[int, ...], causal: bool, aligned: bool
+) -> Binding:
+    columns = max(next_power_of_2(head_size), 32)
+    return flash_attention.bind(
+        **dict(zip(("Q_STRIDE", "K_STRIDE", "V_STRIDE"), strides, strict=True)),
+        HEADS=heads,
+        GROUP=heads // kv_heads,
+        HEAD_SIZE=head_size,
+        CAUSAL=causal,
+        FIXED_TOP=dtype == torch.bfloat16 and columns <= 128,  # a wider head would spill on Intel
+        DESCRIPTORS=aligned,
+        COLUMNS=columns,
+        **(WIDE_TILES if columns > 128 else TILES).pick(),
+    )
+
+
+def _aligned(x: Tensor) -> bool:
+    """Whether every head of every token starts and ends on 16 bytes, as a descriptor needs."""
+    steps = (*x.stride()[:3], x.shape[3])
+    return x.data_ptr() % 16 == 0 and all(step % 8 == 0 for step in steps) and x.stride(1) >= x.shape[3]
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, lse: Tensor | None = None, bounds: Tensor | None = None
+) -> Tensor:
+    (batch, queries, heads, head_size), (_, keys, kv_heads, _) = q.shape, k.shape
+    if k.shape != v.shape or k.shape != (batch, keys, kv_heads, head_size) or heads % kv_heads:
+        raise ValueError(f"q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)} do not fit each other.")
+    if not (q.dtype == k.dtype == v.dtype in DTYPES and head_size <= LARGEST_HEAD and scale > 0):
+        raise ValueError(
+            f"The attention kernel takes one 16-bit type, heads of up to {LARGEST_HEAD} and a positive scale, "
+            f"not {q.dtype}, {k.dtype} and {v.dtype}, {head_size} and {scale}."
+        )
+    q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+    strides = q.stride(1), k.stride(1), v.stride(1)
+    launch = _plan(q.dtype, heads, kv_heads, head_size, strides, causal, all(map(_aligned, (q, k, v))))
+    sequences, block = 0 if bounds is None else len(bounds) - 1, launch.constants["QUERIES"]
+    out = q.new_empty(q.shape)
+    outer = (x.stride(dim) for x in (q, k, v) for dim in (0, 2))
+    grid = cdiv(queries, block) + sequences + bool(sequences), heads, batch
+    launch(grid, q, k, v, out, lse, bounds, sequences, queries, keys, float(scale), *outer)
+    return out
+
+
+def dense(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
+    return _attend(q, k, v, scale, causal)
+
+
+def chunk(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> tuple[Tensor, Tensor]:
+    """Also the log-sum-exp [batch, heads, queries], with which results for several chunks of keys are merged."""
+    lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32)
+    return _attend(q, k, v, scale, causal, lse=lse), lse
+
+
+def packed(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, host_bounds: Sequence[int] | None, scale: float, causal: bool
+) -> Tensor:
+    """q, k and v have no batch dimension. Sequence s is their rows from bounds[s] to bounds[s + 1]."""
+    if len(q) != len(k):
+        raise ValueError(f"Packed q and k share their bounds, but have {len(q)} and {len(k)} rows.")
+    return _attend(q[None], k[None], v[None], scale, causal, bounds=bounds.contiguous())[0]

@@ -1,0 +1,103 @@
+"""The convolution of a speculative step's drafts, which form a chain or a tree."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sglang_xpu.ops.conv.kernels.sequences import plan
+from sglang_xpu.ops.conv.kernels.window import activate, slot_stride
+from sglang_xpu.ops.core.launch import kernel
+from sglang_xpu.ops.core.tiles import Tiles, cdiv
+
+TILES = Tiles("conv.verify", {"BLOCK": 256, "num_warps": 4}, {"BLOCK": (128, 256, 512), "num_warps": (2, 4, 8)})
+
+
+@triton.jit
+def _parent(children: tl.tensor, siblings: tl.tensor, node: tl.tensor) -> tl.tensor:
+    """Goes back through elder siblings to whoever has the eldest as a child. A draft with no link hangs on the root."""
+    eldest, parent = node, tl.where(node > 0, 0, node - 1)
+    for back in range(node):
+        other = node - 1 - back
+        parent = tl.where(tl.load(children + other) == eldest, other, parent)
+        eldest = tl.where(tl.load(siblings + other) == eldest, other, eldest)
+    return parent
+
+
+@kernel
+def conv_verify(
+    x: tl.tensor,
+    pool: tl.tensor,
+    slots: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    scratch: tl.tensor,
+    rows: tl.tensor,
+    children: tl.tensor,
+    siblings: tl.tensor,
+    parents: tl.tensor,
+    sequence_stride: tl.tensor,
+    token_stride: tl.tensor,
+    pitch: tl.tensor,
+    scratch_row: tl.tensor,
+    scratch_draft: tl.tensor,
+    scratch_channel: tl.tensor,
+    scratch_tap: tl.tensor,
+    drafts: tl.int32,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    SILU: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Convolves a draft with its ancestors, where node -1 is the history's newest token. A program owns BLOCK channels.
+
+    x is [sequences, drafts, channels]. scratch[rows[sequence], draft] gets the history after that draft; the pool is
+    only read. A tree comes as each draft's first child and next sibling, which lie after it; `parents` is filled in.
+    """
+    token = tl.program_id(0)
+    sequence, draft = (token // drafts).to(tl.int64), token % drafts
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    slot, inside = tl.load(slots + sequence).to(tl.int64), channel < CHANNELS
+    source, history = x + sequence * sequence_stride + channel, pool + slot * pitch + (channel + 1) * (WIDTH - 1)
+    saved = scratch + tl.load(rows + sequence).to(tl.int64) * scratch_row + draft.to(tl.int64) * scratch_draft
+    y, node = tl.zeros((BLOCK,), tl.float32), draft
+    for age in tl.static_range(WIDTH):
+        values = tl.load(source + node.to(tl.int64) * token_stride, inside & (node >= 0), 0.0).to(tl.float32)
+        values += tl.load(history + node, inside & (node < 0) & (slot >= 0), 0.0).to(tl.float32)
+        y += values * tl.load(weight + channel * WIDTH + (WIDTH - 1 - age), inside, 0.0).to(tl.float32)
+        if age < WIDTH - 1:
+            at = saved + channel * scratch_channel + (WIDTH - 2 - age) * scratch_tap
+            tl.store(at, values.to(scratch.dtype.element_ty), inside & (slot >= 0))
+            if parents is None:
+                node -= 1
+            else:
+                node = _parent(children + sequence * drafts, siblings + sequence * drafts, node)
+                if age == 0:
+                    tl.store(parents + token, node, tl.program_id(1) == 0)
+    y = activate(y, bias, channel, inside, SILU)
+    tl.store(out + token.to(tl.int64) * CHANNELS + channel, y.to(out.dtype.element_ty), inside)
+
+
+def verify(
+    x: Tensor,
+    pool: Tensor,
+    slots: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    silu: bool,
+    scratch: Tensor,
+    rows: Tensor,
+    children: Tensor | None = None,
+    siblings: Tensor | None = None,
+    parents: Tensor | None = None,
+) -> Tensor:
+    tree = children, siblings, parents
+    if x.stride(2) != 1 or not all(links is None or links.is_contiguous() for links in tree):
+        raise ValueError("A draft's channels and a tree's links must be contiguous.")
+    launch, out = plan(conv_verify, TILES, weight.shape, weight.stride(), silu), x.new_empty(x.shape)
+    count, drafts, channels = x.shape
+    grid = count * drafts, cdiv(channels, launch.constants["BLOCK"])
+    tensors = x, pool, slots.contiguous(), weight, bias, out, scratch, rows.contiguous(), *tree
+    launch(grid, *tensors, *x.stride()[:2], slot_stride(pool), *scratch.stride(), drafts)
+    return out

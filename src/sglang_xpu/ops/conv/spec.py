@@ -1,0 +1,14 @@
+"""The convolution of one gated delta layer."""
+
+from dataclasses import dataclass
+
+from sglang_xpu.ops.core.spec import BF16, QWEN3_5, Spec
+
+
+@dataclass(frozen=True)
+class Convolution(Spec):
+    channels: int
+    width: int  # how many tokens an output sees
+
+
+EXAMPLES = {QWEN3_5: [Convolution(BF16, channels=8192, width=4)]}

@@ -1,0 +1,62 @@
+"""A case is one call of an op, whose tensors can be made on any device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Maker:
+    """Makes a case's tensors, with the same values on every device; on "meta", with none.
+
+    It remembers them whole, so a write outside a view that the op was given is seen.
+    """
+
+    def __init__(self, device: str | torch.device, dtype: torch.dtype, seed: int = 0) -> None:
+        self.device = torch.device(device)
+        self.dtype = dtype
+        self.generator = torch.Generator().manual_seed(seed)
+        self.made: list[Tensor] = []
+
+    def put(self, values: Tensor) -> Tensor:
+        """A copy of a tensor on the CPU."""
+        self.made.append(values.to(self.device, copy=True))
+        return self.made[-1]
+
+    def ints(self, values: Sequence[Any], dtype: torch.dtype = torch.int32) -> Tensor:
+        return self.put(torch.tensor(values, dtype=dtype))
+
+    def normal(self, *shape: int, dtype: torch.dtype | None = None, std: float = 1.0) -> Tensor:
+        if self.device.type == "meta":
+            return self.poisoned(*shape, dtype=dtype)
+        return self.put(torch.randn(shape, generator=self.generator).mul_(std).to(dtype or self.dtype))
+
+    def poisoned(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Memory that the op must write before it reads, or leave alone."""
+        dtype = dtype or self.dtype
+        poison = torch.nan if dtype.is_floating_point else -99
+        self.made.append(torch.full(shape, poison, dtype=dtype, device=self.device))
+        return self.made[-1]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of an op. `build` returns its keyword arguments."""
+
+    label: str
+    dtype: torch.dtype
+    build: Callable[[Maker], dict[str, Any]]
+
+    @property
+    def name(self) -> str:
+        return f"{self.label} {str(self.dtype).removeprefix('torch.')}"
+
+
+def case(build: Callable[..., dict[str, Any]], dtype: torch.dtype, /, **sizes: Any) -> Case:
+    """The case that `build(make, **sizes)` makes, named after its sizes."""
+    label = " ".join(f"{key}={str(value).replace(' ', '')}" for key, value in sizes.items())
+    return Case(label, dtype, lambda make: build(make, **sizes))

@@ -1,0 +1,27 @@
+"""A model as the ops see it: a set of specs, one for each distinct layer on one GPU."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Each family subclasses this with a layer's sizes, and with everything else that picks a kernel."""
+
+    dtype: torch.dtype
+
+
+Specs = tuple[Spec, ...]
+Kind = TypeVar("Kind", bound=Spec)
+
+# The real models whose layers the families list as `EXAMPLES`.
+LLAMA_8B, LLAMA_1B = "Llama-3.1-8B", "Llama-3.2-1B"
+QWEN3_MOE, QWEN3_5, H3 = "Qwen3-30B-A3B", "Qwen3.5-4B", "MiniMax-H3"
+FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
+
+
+def of_kind(kind: type[Kind], specs: Iterable[Spec]) -> list[Kind]:
+    return [spec for spec in specs if isinstance(spec, kind)]

@@ -1,0 +1,116 @@
+"""Inputs for the fusions of a diffusion transformer's block."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.ops.core.cases import Case, Maker, case
+from sglang_xpu.ops.core.op import Work
+from sglang_xpu.ops.core.spec import BF16, FP32
+from sglang_xpu.ops.dit.spec import DitBlock
+
+TIMED_TOKENS = 8192
+
+
+def _rope(make: Maker, tokens: int, heads: int, size: int, rotary: int) -> dict[str, Any]:
+    q, k, _ = make.normal(tokens, 3, heads, size, std=2.0).unbind(1)
+    angles = torch.arange(tokens)[:, None] + torch.linspace(0, 3, rotary // 2)
+    cos_sin = make.put(torch.cat((angles.cos(), angles.sin()), 1).to(make.dtype)) if rotary else None
+    weights = {"q_weight": make.normal(size), "k_weight": make.normal(size)}
+    return {"q": q, "k": k, "cos_sin": cos_sin, "eps": 1e-5} | weights
+
+
+def _silu(make: Maker, tokens: int, width: int, in_place: bool) -> dict[str, Any]:
+    return {"x": make.normal(tokens, 2 * width, std=3.0), "in_place": in_place}
+
+
+def _tables(make: Maker, tokens: int, width: int, wide: bool) -> tuple[Sequence[Tensor], Tensor]:
+    """Six tables side by side, as the block's projection leaves them, and each token's row of them."""
+    tables = make.normal(6, 6 * width, dtype=FP32 if wide else None).chunk(6, 1)
+    return tables, make.put((torch.arange(tokens) * 7 // tokens + 2) % 6)
+
+
+def _norm(make: Maker, tokens: int, width: int, stepwise: bool, wide_tables: bool = False) -> dict[str, Any]:
+    (shift, scale, *_), index = _tables(make, tokens, width, wide_tables)
+    x, weight = make.normal(tokens, width, std=2.0), make.normal(width)
+    return {"x": x, "weight": weight, "eps": 1e-5, "shift": shift, "scale": scale, "index": index, "stepwise": stepwise}
+
+
+def _gate(make: Maker, tokens: int, width: int, in_place: bool, wide_tables: bool = False) -> dict[str, Any]:
+    tables, index = _tables(make, tokens, width, wide_tables)
+    x, update = make.normal(tokens, width), make.normal(tokens, width)
+    return {"x": x, "gate": tables[2], "update": update, "index": index, "in_place": in_place}
+
+
+QK_NORM_ROPE_EDGES = [
+    case(_rope, BF16, tokens=3, heads=7, size=128, rotary=96),
+    case(_rope, FP32, tokens=2, heads=9, size=72, rotary=72),
+    case(_rope, FP32, tokens=2, heads=2, size=80, rotary=20),
+    case(_rope, FP32, tokens=2, heads=3, size=64, rotary=0),
+]
+SILU_MUL_EDGES = [
+    case(_silu, BF16, tokens=3, width=1100, in_place=True),
+    case(_silu, FP32, tokens=2, width=17, in_place=False),
+]
+NORM_MODULATE_EDGES = [
+    case(_norm, BF16, tokens=7, width=336, stepwise=True),
+    case(_norm, BF16, tokens=3, width=64, stepwise=True, wide_tables=True),
+    case(_norm, FP32, tokens=3, width=77, stepwise=False),
+]
+GATED_RESIDUAL_EDGES = [
+    case(_gate, BF16, tokens=7, width=1100, in_place=True),
+    case(_gate, BF16, tokens=3, width=64, in_place=False, wide_tables=True),
+    case(_gate, FP32, tokens=3, width=77, in_place=False),
+]
+
+
+def qk_norm_rope_checked(spec: DitBlock, tokens: int = 3) -> Iterator[Case]:
+    for rotary in (spec.rotary, 0):  # the text refiner has no rope
+        yield case(_rope, spec.dtype, tokens=tokens, heads=spec.heads, size=spec.head_size, rotary=rotary)
+
+
+def qk_norm_rope_timed(spec: DitBlock) -> Iterator[Case]:
+    return qk_norm_rope_checked(spec, TIMED_TOKENS)
+
+
+def qk_norm_rope_work(q: Tensor, **_: Any) -> Work:
+    return Work(4 * q.nbytes)
+
+
+def silu_mul_checked(spec: DitBlock, tokens: int = 3) -> Iterator[Case]:
+    yield case(_silu, spec.dtype, tokens=tokens, width=spec.intermediate, in_place=True)
+
+
+def silu_mul_timed(spec: DitBlock) -> Iterator[Case]:
+    return silu_mul_checked(spec, TIMED_TOKENS)
+
+
+def silu_mul_work(x: Tensor, **_: Any) -> Work:
+    return Work(3 * x.nbytes // 2)
+
+
+def norm_modulate_checked(spec: DitBlock, tokens: int = 3) -> Iterator[Case]:
+    for stepwise in (False, True):
+        yield case(_norm, spec.dtype, tokens=tokens, width=spec.hidden, stepwise=stepwise)
+
+
+def norm_modulate_timed(spec: DitBlock) -> Iterator[Case]:
+    return norm_modulate_checked(spec, TIMED_TOKENS)
+
+
+def norm_modulate_work(x: Tensor, **_: Any) -> Work:
+    return Work(2 * x.nbytes)
+
+
+def gated_residual_checked(spec: DitBlock, tokens: int = 3) -> Iterator[Case]:
+    yield case(_gate, spec.dtype, tokens=tokens, width=spec.hidden, in_place=True)
+
+
+def gated_residual_timed(spec: DitBlock) -> Iterator[Case]:
+    return gated_residual_checked(spec, TIMED_TOKENS)
+
+
+def gated_residual_work(x: Tensor, **_: Any) -> Work:
+    return Work(3 * x.nbytes)

@@ -1,0 +1,91 @@
+"""Launches the block's element-wise kernels. See `reference` for what they compute.
+
+A step of the model takes seconds, so nothing here is worth a cached plan.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from sglang_xpu.ops.core.rows import matrix
+from sglang_xpu.ops.core.tiles import Tiles, cdiv, next_power_of_2
+from sglang_xpu.ops.dit.kernels import elementwise
+
+STREAM_SPACE = {"COLUMNS": (512, 1024, 2048), "num_warps": (2, 4, 8)}
+ROPE_TILES = Tiles(
+    "dit.qk_norm_rope",
+    {"ROWS": 8, "num_warps": 4},
+    space={"ROWS": (4, 8, 16, 32), "num_warps": (1, 2, 4, 8)},
+    cuda={"num_warps": 2},
+)
+SILU_TILES = Tiles("dit.silu_mul", {"COLUMNS": 1024, "num_warps": 4}, space=STREAM_SPACE)
+NORM_TILES = Tiles("dit.norm_modulate", {"num_warps": 32}, space={"num_warps": (4, 8, 16, 32)}, cuda={"num_warps": 4})
+GATE_TILES = Tiles("dit.gated_residual", {"COLUMNS": 1024, "num_warps": 4}, space=STREAM_SPACE)
+
+
+def _options(table: Tiles) -> dict[str, Any]:
+    return table.pick() | {"enable_fp_fusion": False}  # a fused multiply-add would skip a rounding
+
+
+def qk_norm_rope(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos_sin: Tensor | None, eps: float) -> None:
+    tokens, heads, head_size = q.shape
+    if (q.shape, q.stride(), q.stride(2)) != (k.shape, k.stride(), 1) or head_size % 2:
+        found = ", ".join(f"{list(x.shape)} with strides {x.stride()}" for x in (q, k))
+        raise ValueError(f"q and k must lie alike, with contiguous heads of an even size, but are {found}.")
+    half = (head_size if cos_sin is None else cos_sin.shape[1]) // 2
+    options = _options(ROPE_TILES)
+    elementwise.dit_qk_norm_rope(
+        (tokens * cdiv(heads, options["ROWS"]),),
+        *(q, k, q_weight, k_weight, None if cos_sin is None else cos_sin.contiguous(), eps),
+        HEADS=heads,
+        HEAD_SIZE=head_size,
+        HALF=half,
+        TOKEN_STRIDE=q.stride(0),
+        HEAD_STRIDE=q.stride(1),
+        PAIRS=next_power_of_2(head_size // 2),
+        **options,
+    )
+
+
+def silu_mul(x: Tensor, in_place: bool) -> Tensor:
+    width = x.shape[-1] // 2
+    result = x[..., :width] if in_place else x.new_empty((*x.shape[:-1], width))
+    x, out, options = matrix(x), matrix(result), _options(SILU_TILES)
+    grid = (len(x) * cdiv(width, options["COLUMNS"]),)
+    elementwise.dit_silu_mul(grid, x, out, WIDTH=width, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), **options)
+    return result
+
+
+def norm_modulate(
+    x: Tensor, weight: Tensor, eps: float, shift: Tensor, scale: Tensor, index: Tensor, stepwise: bool
+) -> Tensor:
+    (tokens, width), out = x.shape, x.new_empty(x.shape)
+    left = max(next_power_of_2(width) // 2, 1)
+    elementwise.dit_norm_modulate(
+        (tokens,),
+        *(x, weight, shift, scale, index.contiguous(), out, eps),
+        WIDTH=width,
+        X_STRIDE=matrix(x).stride(0),
+        SHIFT_STRIDE=matrix(shift).stride(0),
+        SCALE_STRIDE=matrix(scale).stride(0),
+        STEPWISE=stepwise,
+        LEFT=left,
+        RIGHT=next_power_of_2(width - left),
+        **_options(NORM_TILES),
+    )
+    return out
+
+
+def gated_residual(x: Tensor, gate: Tensor, update: Tensor, index: Tensor, in_place: bool) -> Tensor:
+    (tokens, width), out, options = x.shape, x if in_place else x.new_empty(x.shape), _options(GATE_TILES)
+    elementwise.dit_gated_residual(
+        (tokens * cdiv(width, options["COLUMNS"]),),
+        *(x, gate, update, index.contiguous(), out),
+        WIDTH=width,
+        X_STRIDE=matrix(x).stride(0),
+        GATE_STRIDE=matrix(gate).stride(0),
+        UPDATE_STRIDE=matrix(update).stride(0),
+        OUT_STRIDE=out.stride(0),
+        **options,
+    )
+    return out

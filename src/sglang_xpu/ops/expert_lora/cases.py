@@ -1,0 +1,148 @@
+"""Batches and pools for expert LoRA."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.ops.core.cases import FLOATS, Case, Maker, case
+from sglang_xpu.ops.core.op import Work
+from sglang_xpu.ops.expert_lora.kernels.update import SHARING
+from sglang_xpu.ops.expert_lora.layout import blocks_needed
+from sglang_xpu.ops.expert_lora.spec import ExpertLora
+from sglang_xpu.ops.moe.cases import random_routes
+from sglang_xpu.ops.moe.kernels.grouping import ONE_LAUNCH
+
+
+def build_token_slots(make: Maker, lengths: tuple[int, ...], ranks: tuple[int, ...], spare: int = 0) -> dict[str, Any]:
+    return {
+        "starts": make.ints([0, *itertools.accumulate(lengths)]),
+        "request_slots": make.ints([request % len(ranks) for request in range(len(lengths))]),
+        "ranks": make.ints(ranks),
+        "out": make.poisoned(sum(lengths) + spare + 1, dtype=torch.int32)[:-1],
+        "enabled": make.poisoned(len(ranks), dtype=torch.int32),
+    }
+
+
+def _batch(make: Maker, tokens: int, top_k: int, experts: int, slots: int, strays: bool) -> dict[str, Any]:
+    """Requests of equal length: one for each slot as far as the tokens go, and one with no adapter."""
+    requests = max(min(slots + 1, tokens), 2)
+    token_slots = [(token * requests // tokens + 1) % requests - 1 for token in range(tokens)]
+    return {"routes": random_routes(make, tokens, top_k, experts, strays), "token_slots": make.ints(token_slots)}
+
+
+def build_align(
+    make: Maker, tokens: int, top_k: int, experts: int, slots: int, block: int = 64, strays: bool = False
+) -> dict[str, Any]:
+    return _batch(make, tokens, top_k, experts, slots, strays) | {"experts": experts, "slots": slots, "block": block}
+
+
+def build_add(
+    make: Maker,
+    tokens: int,
+    top_k: int,
+    experts: int,
+    ranks: tuple[int, ...],
+    inputs: int,
+    outputs: int,
+    down: bool = False,
+    shared: bool = False,
+    strays: bool = False,
+) -> dict[str, Any]:
+    """A gate-and-up projection, or a down one. With `shared`, all experts have one factor on the residual's side."""
+    slots, max_rank, parts = len(ranks), max(ranks), 1 if down else 2
+    a = make.normal(slots, 1 if shared and not down else experts, parts, max_rank, inputs, std=inputs**-0.5)
+    b = make.normal(slots, 1 if shared and down else experts, parts * outputs, max_rank, std=max_rank**-0.5)
+    for slot, rank in enumerate(ranks):
+        a[slot, :, :, rank:] = b[slot, :, :, rank:] = torch.nan
+    return _batch(make, tokens, top_k, experts, slots, strays) | {
+        "x": make.normal(tokens * top_k if down else tokens, inputs),
+        "a": a.flatten(2, 3),
+        "b": b,
+        "out": make.normal(tokens, top_k, parts * outputs),
+        "ranks": make.ints(ranks),
+        "weights": make.normal(tokens, top_k, dtype=torch.float32) if down else None,
+    }
+
+
+_SMALL = {"top_k": 2, "experts": 3, "inputs": 72, "outputs": 40}
+
+
+TOKEN_SLOTS_EDGES = [
+    case(build_token_slots, torch.float32, lengths=(0, 3, 300, 0, 0, 1, 2, 0), ranks=(0, 8, 4), spare=5),
+    case(build_token_slots, torch.float32, lengths=(1,), ranks=(8, 8)),
+    case(build_token_slots, torch.float32, lengths=(), ranks=(8,), spare=2),
+]
+ALIGN_EDGES = [
+    case(build_align, torch.float32, tokens=21, top_k=3, experts=7, slots=3, block=4, strays=True),
+    case(build_align, torch.float32, tokens=180, top_k=3, experts=7, slots=2, strays=True),
+    case(build_align, torch.float32, tokens=0, top_k=3, experts=7, slots=2),
+]
+ADD_EDGES = [
+    *(
+        case(build_add, dtype, tokens=tokens, ranks=(12, 1), down=dtype == torch.float16, strays=True, **_SMALL)
+        for dtype in FLOATS
+        for tokens in (3, 30)
+    ),
+    case(build_add, torch.float16, tokens=3, ranks=(1,), shared=True, **_SMALL),
+    case(build_add, torch.float16, tokens=13, ranks=(8, 24), down=True, shared=True, **_SMALL),
+    case(build_add, torch.float16, tokens=0, ranks=(4,), **_SMALL),
+]
+
+
+def token_slots_checked(spec: ExpertLora, lengths: Sequence[int] = (3,)) -> list[Case]:
+    ranks = (0, *[spec.rank] * (spec.slots - 1))
+    return [case(build_token_slots, spec.dtype, lengths=(length,) * 8, ranks=ranks) for length in lengths]
+
+
+def token_slots_timed(spec: ExpertLora) -> list[Case]:
+    return token_slots_checked(spec, (1, 512))
+
+
+def token_slots_work(out: Tensor, **_: Any) -> Work:
+    return Work(out.nbytes)
+
+
+def _aligns(spec: ExpertLora, sizes: Sequence[int], slots: int) -> list[Case]:
+    layer = {"top_k": spec.top_k, "experts": spec.experts, "slots": slots}
+    return [case(build_align, spec.dtype, tokens=tokens, **layer) for tokens in sizes]
+
+
+def align_checked(spec: ExpertLora) -> list[Case]:
+    return _aligns(spec, (2, ONE_LAUNCH // spec.top_k + 1), slots=2)
+
+
+def align_timed(spec: ExpertLora) -> list[Case]:
+    return _aligns(spec, (8, 4096), spec.slots)
+
+
+def align_work(routes: Tensor, experts: int, slots: int, block: int, **_: Any) -> Work:
+    return Work(routes.nbytes + 4 * slots * blocks_needed(routes.numel(), experts, block) * (block + 1))
+
+
+def _projections(spec: ExpertLora, up: int, down: int, experts: int, slots: int) -> list[Case]:
+    """The gate-and-up projection for `up` tokens, and the down projection for `down` tokens."""
+    pool = {"top_k": spec.top_k, "experts": experts, "ranks": (spec.rank,) * slots}
+    return [
+        case(build_add, spec.dtype, tokens=up, inputs=spec.hidden, outputs=spec.intermediate, **pool),
+        case(build_add, spec.dtype, tokens=down, inputs=spec.intermediate, outputs=spec.hidden, down=True, **pool),
+    ]
+
+
+def add_checked(spec: ExpertLora) -> list[Case]:
+    """No kernel depends on the number of experts, so a few will do. The longer batches take the two kinds of align."""
+    short = _projections(spec, 2, 2, spec.top_k, slots=1)
+    return short + _projections(spec, ONE_LAUNCH // spec.top_k + 1, SHARING, spec.top_k, slots=1)
+
+
+def add_timed(spec: ExpertLora) -> list[Case]:
+    return [each for tokens in (8, 4096) for each in _projections(spec, tokens, tokens, spec.experts, slots=4)]
+
+
+def add_work(x: Tensor, a: Tensor, b: Tensor, out: Tensor, routes: Tensor, **_: Any) -> Work:
+    """As if every token had an adapter, and pairs fell at random on the adapters' experts."""
+    pairs, factors, groups = routes.numel(), a[0, 0].numel() + b[0, 0].numel(), len(a) * max(a.shape[1], b.shape[1])
+    read = round(groups * (1 - (1 - 1 / groups) ** pairs))
+    return Work(x.nbytes + 2 * out.nbytes + read * factors * a.itemsize, 2 * pairs * factors)

@@ -1,0 +1,1 @@
+"""Expert LoRA in Triton."""

@@ -1,0 +1,104 @@
+"""The gated delta rule in vectorised torch, for one token at a time. `reference` has the maths."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sglang_xpu.ops.conv import fallback as conv
+from sglang_xpu.ops.core import sequences
+from sglang_xpu.ops.gdn.layout import EPSILON, Ring
+
+
+class Tokens(NamedTuple):
+    """In float32 and for each value head; q carries the scale, and the gates end in an axis of one."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    strength: Tensor
+
+
+def prepare(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, log_rate: Tensor, bias: Tensor) -> Tokens:
+    def unit(x: Tensor) -> Tensor:
+        x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + EPSILON)
+        return x[:, :, None].expand(-1, -1, v.shape[1] // x.shape[1], -1).flatten(1, 2)
+
+    g = -log_rate.float().exp() * F.softplus(a.float() + bias.float())
+    scale = q.shape[2] ** -0.5
+    return Tokens(unit(q.float()) * scale, unit(k.float()), v.float(), g[..., None], b.float().sigmoid()[..., None])
+
+
+def _advance(state: Tensor, token: Tokens) -> tuple[Tensor, Tensor, Tensor]:
+    """The new state, the output and the update."""
+    state = state * token.g.exp()[..., None]
+    delta = token.strength * (token.v - (state @ token.k[..., None])[..., 0])
+    state.addcmul_(delta[..., None], token.k[..., None, :])
+    return state, (state @ token.q[..., None])[..., 0], delta
+
+
+def decode(pool: Tensor, slots: Tensor, **inputs: Tensor) -> Tensor:
+    state, out, _ = _advance(sequences.read(pool, slots), prepare(**inputs))
+    sequences.write(pool, slots, state)
+    return out.to(inputs["v"].dtype)
+
+
+def verify(
+    pool: Tensor, slots: Tensor, scratch: Tensor, rows: Tensor, parents: Tensor | None = None, **inputs: Tensor
+) -> Tensor:
+    tokens, out = prepare(**inputs), inputs["v"].new_empty(inputs["v"].shape)
+    drafts, state, rows = len(out) // len(slots), sequences.read(pool, slots), rows.where(slots >= 0, -1)
+    for draft in range(drafts):
+        if draft and parents is not None:
+            state = scratch[rows.clamp(min=0).long(), parents[:, draft].clamp(0, draft - 1).long()].float()
+        state, result, _ = _advance(state, Tokens(*(x[draft::drafts] for x in tokens)))
+        out[draft::drafts] = result.where(sequences.per_row(slots >= 0, result), 0.0)
+        sequences.write(scratch[:, draft], rows, state)
+    return out
+
+
+def folded(states: Tensor, deltas: Tensor, keys: Tensor, logs: Tensor) -> Tensor:
+    """States with the entries of their rings applied, all in float32. `logs` ends in an axis of one."""
+    onward = logs.flip(2).cumsum(2).flip(2)
+    waiting = (deltas * (onward - logs).exp()).mT.unflatten(1, (keys.shape[1], -1)) @ keys[:, :, None]
+    return states * onward[:, :, :1].exp() + waiting.flatten(1, 2)
+
+
+def buffered(pool: Tensor, slots: Tensor, ring: Ring, **inputs: Tensor) -> Tensor:
+    token, length = prepare(**inputs), ring.decays.shape[2]
+    entry, cursors = torch.arange(length, device=slots.device)[:, None], ring.cursors[:, None, None, None]
+    pools = ring.deltas, ring.keys, ring.decays[..., None]
+    held = [sequences.read(x, slots) for x in pools]
+    group = pool.shape[1] // ring.keys.shape[1]
+    state = folded(sequences.read(pool, slots), *(x.where(entry < cursors, 0.0) for x in held))
+    state, out, delta = _advance(state, token)
+    flush = ring.cursors == length - 1
+    flush = flush if ring.forced is None else flush | (ring.forced != 0)
+    sequences.write(pool, slots.where(flush, -1), state)
+    for target, old, new in zip(pools, held, (delta, token.k[:, ::group], token.g), strict=True):
+        sequences.write(target, slots, new[:, :, None].where(entry == cursors, old))
+    return out.to(inputs["v"].dtype)
+
+
+def step(
+    qkvz: Tensor,
+    ba: Tensor,
+    conv_pool: Tensor,
+    conv_weight: Tensor,
+    log_rate: Tensor,
+    bias: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    pool: Tensor,
+    slots: Tensor,
+    ring: Ring | None = None,
+) -> Tensor:
+    _, value_heads, value_size, key_size = pool.shape
+    x, z = qkvz.float().tensor_split([len(conv_weight)], 1)
+    qk, v = conv.decode(x, conv_pool, slots, conv_weight, None, True).tensor_split([-value_heads * value_size], 1)
+    (q, k), (b, a) = qk.unflatten(1, (-1, key_size)).chunk(2, 1), ba.chunk(2, 1)
+    inputs = {"q": q, "k": k, "v": v.unflatten(1, (-1, value_size)), "a": a, "b": b, "log_rate": log_rate, "bias": bias}
+    out = decode(pool, slots, **inputs) if ring is None else buffered(pool, slots, ring, **inputs)
+    return (F.rms_norm(out, [value_size], norm_weight.float(), eps).flatten(1) * F.silu(z)).to(qkvz.dtype)

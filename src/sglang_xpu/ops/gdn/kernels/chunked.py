@@ -1,0 +1,165 @@
+"""Prefill in two launches: one solves every chunk on its own, and one carries the state from chunk to chunk.
+
+In a chunk, with G the running sum of g and S the state before it, the updates d_i obey
+
+    d_i = strength_i (v_i - exp(G_i) S k_i - sum_{j<i} exp(G_i - G_j) (k_j . k_i) d_j)
+
+which is a triangular system whose matrix does not depend on S. Everything is kept with tokens as columns, so that the
+state is the left operand of each product and never leaves the registers.
+
+16-bit inputs are multiplied in float16, which has three more bits than bfloat16. Its range is enough: keys have unit
+length, and the state is held in units of a power of two near the head's largest value.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from sglang_xpu.device import planned
+from sglang_xpu.ops.core.launch import Binding, kernel
+from sglang_xpu.ops.core.sequences import chunk_count
+from sglang_xpu.ops.core.tiles import Tiles, cdiv, next_power_of_2
+from sglang_xpu.ops.gdn import layout
+from sglang_xpu.ops.gdn.kernels.rule import load, store
+from sglang_xpu.ops.gdn.kernels.solve import gdn_solve
+
+SNAPSHOT_GRID = tl.constexpr(layout.SNAPSHOT_GRID)
+# What the largest value becomes. A row grows at most with the root of its tokens, so a million stay within float16.
+HEADROOM = tl.constexpr(16.0)
+
+TILES = Tiles(
+    "gdn.prefill",
+    {"CHUNK": 16, "solve_warps": 2, "ROWS": 32, "scan_warps": 4, "stages": 2},
+    {
+        "CHUNK": (16, 32, 64),
+        "solve_warps": (2, 4, 8),
+        "ROWS": (16, 32, 64),
+        "scan_warps": (2, 4, 8),
+        "stages": (1, 2, 3),
+    },
+    cuda={"CHUNK": 64, "solve_warps": 4, "stages": 3},
+)
+
+
+@kernel
+def gdn_scan(
+    v: tl.tensor,
+    units: tl.tensor,
+    mixes: tl.tensor,
+    logs: tl.tensor,
+    peaks: tl.tensor,
+    pool: tl.tensor,
+    slots: tl.tensor,
+    starts: tl.tensor,
+    marks: tl.tensor,
+    snapshots: tl.tensor,
+    out: tl.tensor,
+    v_pitch: tl.tensor,
+    pool_pitch: tl.tensor,
+    chunks: tl.int64,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """A program owns ROWS rows of one head's state, through one sequence. It stays in float32 until the end."""
+    WIDTH: tl.constexpr = KEY_HEADS * GROUP * VALUE_SIZE
+    kind: tl.constexpr = units.dtype.element_ty
+    head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    top, index = tl.program_id(0) * ROWS, tl.arange(0, CHUNK)[None, :]
+    row = top + tl.arange(0, ROWS)[:, None]
+    value, state_at = head * VALUE_SIZE + row, head * (VALUE_SIZE * KEY_SIZE)
+    slot, first = tl.load(slots + sequence).to(tl.int64), tl.load(starts + sequence).to(tl.int64)
+    length = (tl.load(starts + sequence + 1) - first).to(tl.int32)
+    base, count = first // CHUNK + sequence, tl.cdiv(length, CHUNK)
+    units += (head // GROUP * chunks + base) * (2 * CHUNK * COLUMNS)
+    mixes += (head * chunks + base) * (2 * CHUNK * CHUNK)
+    logs += (head * chunks + base) * CHUNK
+    height = tl.maximum(count, 1) * CHUNK
+    unit_tiles = tl.make_tensor_descriptor(units, [2 * height, COLUMNS], [COLUMNS, 1], [CHUNK, COLUMNS])
+    mix_tiles = tl.make_tensor_descriptor(mixes, [height, 2 * CHUNK], [2 * CHUNK, 1], [CHUNK, CHUNK])
+    pool += tl.maximum(slot, 0) * pool_pitch + state_at
+    kept = tl.make_tensor_descriptor(pool, [VALUE_SIZE, KEY_SIZE], [KEY_SIZE, 1], [ROWS, COLUMNS])
+    state = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if slot >= 0:
+        state = kept.load([top, 0]).to(tl.float32)
+    largest = tl.maximum(tl.max(tl.abs(state)), 1e-20)
+    for start in range(0, count, 128):
+        some = start + tl.arange(0, 128)
+        largest = tl.maximum(largest, tl.max(tl.load(peaks + head * chunks + base + some, some < count, 0.0)))
+    size = tl.exp2(tl.ceil(tl.log2(largest / HEADROOM)))
+    state *= 1 / size
+    mark = count * 0 - 1
+    if marks is not None:
+        mark = tl.load(marks + sequence).to(tl.int32) * (SNAPSHOT_GRID // CHUNK)
+        snapshots += sequence * (WIDTH * KEY_SIZE) + state_at
+        snapshot = tl.make_tensor_descriptor(snapshots, [VALUE_SIZE, KEY_SIZE], [KEY_SIZE, 1], [ROWS, COLUMNS])
+    pause = tl.minimum(tl.maximum(mark, 0), count)
+    for part in range(2):
+        for chunk in range(part * pause, tl.where(part == 0, pause, count)):
+            token, live = first + chunk * CHUNK + index, (chunk * CHUNK + index < length) & (row < VALUE_SIZE)
+            total, last = tl.load(logs + chunk * CHUNK + index), tl.load(logs + chunk * CHUNK + CHUNK - 1)
+            values = load(v + token * v_pitch + value, live)
+            before, since, at = state.to(kind), tl.exp(total), chunk * CHUNK
+            known = tl.dot(before, unit_tiles.load([2 * at + CHUNK, 0]).T, input_precision="ieee") * since
+            result = tl.dot(before, unit_tiles.load([2 * at, 0]).T, input_precision="ieee") * since
+            deltas = tl.dot((values * (1 / size) - known).to(kind), mix_tiles.load([at, 0]), input_precision="ieee")
+            result = tl.dot(deltas.to(kind), mix_tiles.load([at, CHUNK]), result, input_precision="ieee")
+            # The keys are loaded again: on Intel, holding them since the first product would spill.
+            faded, key = (deltas * tl.exp(last - total)).to(kind), unit_tiles.load([2 * at + CHUNK, 0])
+            state = tl.dot(faded, key, state * tl.exp(last), input_precision="ieee")
+            store(out + token * WIDTH + value, result * (size * KEY_SIZE**-0.5), live)
+        if marks is not None:  # noqa: SIM102
+            if (part == 0) & (mark >= 0) & (mark < count):
+                snapshot.store([top, 0], (state * size).to(snapshots.dtype.element_ty))
+    if slot >= 0:
+        kept.store([top, 0], (state * size).to(pool.dtype.element_ty))
+
+
+@planned
+def _plan(key_heads: int, state: tuple[int, ...], dtype: torch.dtype) -> tuple[Binding, Binding]:
+    tiles, sizes = TILES.pick(), layout.sizes(key_heads, *state)
+    if dtype == torch.float32:  # it gets no matrix units, and its operands take twice the room
+        tiles |= {"CHUNK": min(tiles["CHUNK"], 32), "ROWS": min(tiles["ROWS"], 32), "stages": 1}
+    options = {"num_warps": tiles["solve_warps"], "num_stages": 1}
+    shared = {name: size for name, size in sizes.items() if name != "KEY_HEADS"}
+    solve = gdn_solve.bind(**shared, VALUES=next_power_of_2(state[1]), CHUNK=tiles["CHUNK"], **options)
+    options = {"num_warps": tiles["scan_warps"], "num_stages": tiles["stages"]}
+    return solve, gdn_scan.bind(**sizes, CHUNK=tiles["CHUNK"], ROWS=tiles["ROWS"], **options)
+
+
+def prefill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    log_rate: Tensor,
+    bias: Tensor,
+    pool: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    marks: Tensor | None = None,
+    snapshots: Tensor | None = None,
+) -> Tensor:
+    """The contiguous snapshots[s] gets sequence s's state before its token 64 marks[s], if it has that token."""
+    (tokens, heads, value_size), key_heads, count = v.shape, k.shape[1], len(slots)
+    if (pool.data_ptr() | (layout.pitch(pool) | pool.shape[3]) * pool.itemsize) % 16:
+        raise ValueError(f"Each row of a state must start on 16 bytes, but the pool's strides are {pool.stride()}.")
+    solve, scan = _plan(key_heads, pool.shape[1:], v.dtype)
+    chunk, columns, rows = (scan.constants[name] for name in ("CHUNK", "COLUMNS", "ROWS"))
+    chunks, out = chunk_count(tokens, count, chunk), v.new_empty(v.shape)
+    kind = torch.float32 if v.dtype == torch.float32 else torch.float16
+    work = (
+        v.new_empty(key_heads, chunks, 2, chunk, columns, dtype=kind),
+        v.new_empty(heads, chunks, chunk, 2, chunk, dtype=kind),
+        v.new_empty(heads, chunks, chunk, dtype=torch.float32),
+        v.new_empty(heads, chunks, dtype=torch.float32),
+    )
+    solve((chunks, key_heads), q, k, v, a, b, log_rate, bias, starts, *work, *map(layout.pitch, (q, k, v, a, b)), count)
+    tensors = v, *work, pool, slots.contiguous(), starts, marks, snapshots, out
+    scan((cdiv(value_size, rows), heads, count), *tensors, layout.pitch(v), layout.pitch(pool), chunks)
+    return out

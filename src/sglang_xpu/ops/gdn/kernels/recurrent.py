@@ -1,0 +1,153 @@
+"""The gated delta rule a token at a time, for decode and speculative verify. `reference` has the maths."""
+
+import triton.language as tl
+from torch import Tensor
+
+from sglang_xpu.device import planned
+from sglang_xpu.ops.core.launch import Binding, Kernel, kernel
+from sglang_xpu.ops.core.sequences import one_each
+from sglang_xpu.ops.core.tiles import Tiles, cdiv
+from sglang_xpu.ops.gdn.kernels.rule import advance, load, read_token, store
+from sglang_xpu.ops.gdn.layout import pitch, sizes
+
+# Intel's compiler spills once a warp has more than four rows of 128.
+SPACE = {"ROWS": (4, 8, 16, 32), "num_warps": (1, 2, 4, 8)}
+DECODE = Tiles(
+    "gdn.decode", {"ROWS": 16, "num_warps": 4}, SPACE, dg2={"num_warps": 8}, cuda={"ROWS": 4, "num_warps": 1}
+)
+VERIFY = Tiles("gdn.verify", {"ROWS": 8, "num_warps": 4}, SPACE, dg2={"num_warps": 8}, cuda={"num_warps": 1})
+
+
+@kernel
+def gdn_decode(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    log_rate: tl.tensor,
+    bias: tl.tensor,
+    pool: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    q_pitch: tl.tensor,
+    k_pitch: tl.tensor,
+    v_pitch: tl.tensor,
+    a_pitch: tl.int64,
+    b_pitch: tl.int64,
+    pool_pitch: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """One token for each sequence, with the state updated in place. A program owns ROWS rows of one head's state."""
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    head, token = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    slot, value, inside = tl.load(slots + token).to(tl.int64), head * VALUE_SIZE + row, row < VALUE_SIZE
+    tile = pool + slot * pool_pitch + (value[:, None] * KEY_SIZE + column)
+    real = inside[:, None] & (column < KEY_SIZE) & (slot >= 0)
+    state, values = load(tile, real), load(v + token * v_pitch + value, inside)
+    q, k, a, b = q + token * q_pitch, k + token * k_pitch, a + token * a_pitch, b + token * b_pitch
+    query, key, g, strength = read_token(q, k, a, b, log_rate, bias, head, GROUP, KEY_SIZE, COLUMNS)
+    state, result = advance(state, query, key, values, g, strength)
+    store(tile, state, real)
+    store(out + token * (KEY_HEADS * GROUP * VALUE_SIZE) + value, result, inside)
+
+
+@kernel
+def gdn_verify(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    log_rate: tl.tensor,
+    bias: tl.tensor,
+    pool: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    scratch: tl.tensor,
+    rows: tl.tensor,
+    parents: tl.tensor,
+    q_pitch: tl.tensor,
+    k_pitch: tl.tensor,
+    v_pitch: tl.tensor,
+    a_pitch: tl.int64,
+    b_pitch: tl.int64,
+    pool_pitch: tl.tensor,
+    scratch_pitch: tl.tensor,
+    draft_pitch: tl.tensor,
+    drafts: tl.int32,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Each draft continues from its parent, and scratch[rows[sequence], draft] gets its state. The pool is only read.
+
+    Without `parents` the drafts are a chain; a tree's branch resumes from the scratch.
+    A program owns ROWS rows of one head's state, through all the drafts.
+    """
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    slot, value, inside = tl.load(slots + sequence).to(tl.int64), head * VALUE_SIZE + row, row < VALUE_SIZE
+    tile, real = value[:, None] * KEY_SIZE + column, inside[:, None] & (column < KEY_SIZE) & (slot >= 0)
+    state = load(pool + slot * pool_pitch + tile, real)
+    scratch += tl.load(rows + sequence).to(tl.int64) * scratch_pitch
+    for token in range(sequence * drafts, (sequence + 1) * drafts):
+        draft = token - sequence * drafts
+        if parents is not None:
+            parent = tl.load(parents + token).to(tl.int64)
+            if (draft > 0) & (parent != draft - 1):
+                tl.debug_barrier()
+                state = load(scratch + parent * draft_pitch + tile, real)
+        at_q, at_k, at_a, at_b = q + token * q_pitch, k + token * k_pitch, a + token * a_pitch, b + token * b_pitch
+        query, key, g, strength = read_token(at_q, at_k, at_a, at_b, log_rate, bias, head, GROUP, KEY_SIZE, COLUMNS)
+        values = load(v + token * v_pitch + value, inside & (slot >= 0))
+        state, result = advance(state, query, key, values, g, strength)
+        store(scratch + draft * draft_pitch + tile, state, real)
+        store(out + token * (KEY_HEADS * GROUP * VALUE_SIZE) + value, result, inside)
+
+
+@planned
+def _plan(kernel: Kernel, table: Tiles, key_heads: int, state: tuple[int, ...]) -> tuple[Binding, int]:
+    """The launch, and how many programs share a head."""
+    tiles = table.pick()
+    return kernel.bind(**sizes(key_heads, *state), **tiles), cdiv(state[1], tiles["ROWS"])
+
+
+def decode(
+    q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, log_rate: Tensor, bias: Tensor, pool: Tensor, slots: Tensor
+) -> Tensor:
+    (launch, blocks), out = _plan(gdn_decode, DECODE, k.shape[1], pool.shape[1:]), v.new_empty(v.shape)
+    tensors = q, k, v, a, b, log_rate, bias, pool, one_each(slots, len(v)), out
+    launch((blocks, v.shape[1], len(v)), *tensors, *map(pitch, (q, k, v, a, b, pool)))
+    return out
+
+
+def verify(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    log_rate: Tensor,
+    bias: Tensor,
+    pool: Tensor,
+    slots: Tensor,
+    scratch: Tensor,
+    rows: Tensor,
+    parents: Tensor | None = None,
+) -> Tensor:
+    """Each sequence has as many drafts as any other. `parents` is [sequences, drafts]; padding gives zeros."""
+    (launch, blocks), out = _plan(gdn_verify, VERIFY, k.shape[1], pool.shape[1:]), v.new_empty(v.shape)
+    parents = parents if parents is None else parents.contiguous()
+    tensors = q, k, v, a, b, log_rate, bias, pool, slots.contiguous(), out, scratch, rows.contiguous(), parents
+    pitches = *map(pitch, (q, k, v, a, b, pool)), scratch.stride(0), pitch(scratch[0])
+    launch((blocks, v.shape[1], len(slots)), *tensors, *pitches, len(v) // max(len(slots), 1))
+    return out

@@ -1,0 +1,40 @@
+"""Inputs for the KV store."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.ops.core.cases import FLOATS, Case, Maker, case
+from sglang_xpu.ops.core.op import Work
+from sglang_xpu.ops.kv_cache.spec import KvStore
+
+
+def _build(make: Maker, tokens: int, width: int, strides: tuple[int, int], skip_every: int = 0) -> dict[str, Any]:
+    k, v = (make.normal(tokens, stride)[:, -width:] for stride in strides)
+    if tokens == 1:  # SGLang's view of a lone row forgets the projection's stride
+        k, v = k[0][None], v[0][None]
+    slots = torch.randperm(2 * tokens, generator=make.generator)[:tokens]
+    if skip_every:
+        slots[::skip_every] = -1
+    caches = {name: make.normal(2 * tokens, width) for name in ("k_cache", "v_cache")}
+    return {"k": k, "v": v, "slots": make.put(slots), **caches}
+
+
+EDGES = [
+    *(case(_build, dtype, tokens=21, width=72, strides=(149, 75), skip_every=4) for dtype in FLOATS),
+    case(_build, torch.float16, tokens=3, width=1100, strides=(2200, 1100), skip_every=1),
+]
+
+
+def checked(spec: KvStore, sizes: Sequence[int] = (1, 5)) -> list[Case]:
+    return [case(_build, spec.dtype, tokens=tokens, width=spec.width, strides=spec.strides) for tokens in sizes]
+
+
+def timed(spec: KvStore) -> list[Case]:
+    return checked(spec, (8, 4096))
+
+
+def work(k: Tensor, **_: Any) -> Work:
+    return Work(4 * k.nbytes)

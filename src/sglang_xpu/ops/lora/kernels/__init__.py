@@ -1,0 +1,1 @@
+"""Dense LoRA in Triton. `dispatch` picks the kernels for a batch."""

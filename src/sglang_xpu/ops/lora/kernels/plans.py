@@ -1,0 +1,151 @@
+"""A layer's launches, worked out once for each shape."""
+
+from typing import Any, NamedTuple
+
+from sglang_xpu import device
+from sglang_xpu.device import planned
+from sglang_xpu.ops.core.launch import Binding
+from sglang_xpu.ops.core.tiles import cdiv, next_power_of_2
+from sglang_xpu.ops.lora.kernels import row_kernels, tables, tile_kernels
+from sglang_xpu.ops.lora.kernels.pool import Layer
+
+ROW_RANKS = 16  # 32 bytes of a row of b
+MOST_ROW_SPLITS = 16
+
+
+class Shrink(NamedTuple):
+    launch: Binding
+    splits: int
+    rank_blocks: int
+
+
+class Expand(NamedTuple):
+    launch: Binding
+    blocks: int
+
+
+class Limits(NamedTuple):
+    fused_tokens: int
+    row_tokens: int
+    overlap: bool
+    matrix_units: bool
+
+
+@planned
+def limits() -> Limits:
+    rows = tables.ROWS.pick()
+    return Limits(tables.FUSED.pick()["tokens"], rows["tokens"], rows["overlap"], device.current().matrix_units)
+
+
+def row_ranks(max_rank: int) -> int:
+    return min(next_power_of_2(max_rank), ROW_RANKS)
+
+
+def tile_ranks(ranks: int, most: int) -> int:
+    return min(max(next_power_of_2(ranks), 16), most)  # `tl.dot` needs 16
+
+
+def repeats(blocks: int, waves: int, tokens: int) -> int:
+    """Every program of a fused kernel reads a again, so a token gets only as many as it takes to fill the device."""
+    return cdiv(blocks, cdiv(device.current().cores * waves, max(tokens, 1)))
+
+
+def _cut(inputs: int, depth: int, most: int) -> dict[str, int]:
+    """The inputs as at most so many spans of whole tiles."""
+    depth = min(depth, max(next_power_of_2(inputs), 16))
+    span = cdiv(inputs, depth * most) * depth
+    return {"SPLITS": cdiv(inputs, span), "SPAN": span, "DEPTH": depth}
+
+
+@planned
+def fused(
+    inputs: int, max_rank: int, edges: tuple[int, ...], x_stride: int, out_stride: int, tokens: int
+) -> tuple[Binding, tuple[int, int], int]:
+    """The launch, its grid, and the tiles that a program writes. `tokens` changes only the last two."""
+    layer, tiles, ranks = Layer(inputs, max_rank, edges, x_stride), tables.FUSED.pick(), row_ranks(max_rank)
+    launch = row_kernels.lora_fused_row.bind(
+        **layer.input_constants() | layer.output_constants(out_stride),
+        RANKS=ranks,
+        RANK_BLOCKS=next_power_of_2(cdiv(max_rank, ranks)),
+        DEPTH=tiles["DEPTH"],
+        COLUMNS=tiles["COLUMNS"],
+        num_warps=tiles["num_warps"],
+    )
+    each = repeats(layer.blocks(tiles["COLUMNS"]), tiles["waves"], tokens)
+    return launch, (tokens, layer.blocks(each * tiles["COLUMNS"])), each
+
+
+@planned
+def shrink_rows(layer: Layer) -> Shrink:
+    tiles = tables.ROWS.pick()
+    cut = _cut(layer.inputs, tiles["DEPTH"], MOST_ROW_SPLITS)
+    launch = row_kernels.lora_shrink_row.bind(
+        **layer.input_constants(), **cut, RANKS=tiles["RANKS"], num_warps=tiles["shrink_warps"]
+    )
+    return Shrink(launch, cut["SPLITS"], cdiv(layer.slices * layer.max_rank, tiles["RANKS"]))
+
+
+@planned
+def expand_rows(layer: Layer, out_stride: int, splits: int) -> Expand:
+    tiles = tables.ROWS.pick()
+    launch = row_kernels.lora_expand_row.bind(
+        **layer.output_constants(out_stride),
+        SPLITS=splits,
+        SPLIT_BLOCK=next_power_of_2(splits),
+        RANKS=row_ranks(layer.max_rank),
+        COLUMNS=tiles["COLUMNS"],
+        num_warps=tiles["expand_warps"],
+    )
+    return Expand(launch, layer.blocks(tiles["COLUMNS"]))
+
+
+def _matrix_tiles(grouped: bool, ranks: int) -> tuple[dict[str, Any], int]:
+    tiles = (tables.GROUPED if grouped else tables.PREFILL).pick()
+    return tiles, tile_ranks(ranks, tiles["RANKS"])
+
+
+@planned
+def shrink_tiles(layer: Layer, grouped: bool, rows: int, aligned: bool) -> Shrink:
+    tiles, ranks = _matrix_tiles(grouped, layer.slices * layer.max_rank)
+    # Blocks of a large rank fill the device by themselves, and splits would multiply the workspace.
+    cut = _cut(layer.inputs, tiles["DEPTH"], max(tiles["splits"] // cdiv(layer.max_rank, 32), 1))
+    launch = tile_kernels.lora_shrink_tile.bind(
+        **layer.input_constants(),
+        **cut,
+        DESCRIPTORS=tiles["descriptors"] and aligned and not grouped,
+        ROWS=rows,
+        RANKS=ranks,
+        num_warps=tiles["shrink_warps"],
+    )
+    return Shrink(launch, cut["SPLITS"], cdiv(layer.slices * layer.max_rank, ranks))
+
+
+@planned
+def expand_tiles(layer: Layer, out_stride: int, splits: int, grouped: bool, rows: int) -> Expand:
+    tiles, ranks = _matrix_tiles(grouped, layer.max_rank)
+    span = tiles["COLUMNS"] * tiles["repeats"]
+    launch = tile_kernels.lora_expand_tile.bind(
+        **layer.output_constants(out_stride),
+        SPLITS=splits,
+        SPAN=span,
+        ROWS=rows,
+        RANKS=ranks,
+        COLUMNS=tiles["COLUMNS"],
+        num_warps=tiles["expand_warps"],
+    )
+    return Expand(launch, layer.blocks(span))
+
+
+@planned
+def embed(vocab: int, width: int, out_stride: int, max_rank: int) -> Expand:
+    tiles = tables.ROWS.pick()
+    launch = row_kernels.lora_embed_row.bind(
+        VOCAB=vocab,
+        WIDTH=width,
+        OUT_STRIDE=out_stride,
+        MAX_RANK=max_rank,
+        RANKS=row_ranks(max_rank),
+        COLUMNS=tiles["COLUMNS"],
+        num_warps=tiles["expand_warps"],
+    )
+    return Expand(launch, cdiv(width, tiles["COLUMNS"]))

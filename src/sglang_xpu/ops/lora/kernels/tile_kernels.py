@@ -1,0 +1,146 @@
+"""LoRA on the matrix units, for tiles of rows that share an adapter. See `pool` for the shapes."""
+
+import triton
+import triton.language as tl
+
+from sglang_xpu.ops.core.launch import kernel
+from sglang_xpu.ops.lora import layout
+from sglang_xpu.ops.lora.kernels.pool import adapter, locate, within_rank
+
+FIELDS = tl.constexpr(layout.TILE_FIELDS)
+
+
+@triton.jit
+def members(entry: tl.tensor, order: tl.tensor, ROWS: tl.constexpr) -> tuple:
+    """A tile's positions in `low`, its tokens, and which of them exist; each as a column."""
+    offset = tl.arange(0, ROWS)
+    position, live = tl.load(entry + 3).to(tl.int64) + offset, offset < tl.load(entry + 4)
+    token = position
+    if order is not None:
+        token = tl.load(order + position, live, 0).to(tl.int64)
+    return position[:, None], token[:, None], live[:, None]
+
+
+@kernel
+def lora_shrink_tile(
+    x: tl.tensor,
+    a: tl.tensor,
+    tiles: tl.tensor,
+    order: tl.tensor,
+    low: tl.tensor,
+    INPUTS: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    SLICES: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SPAN: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+    ROWS: tl.constexpr,
+    RANKS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """low [tokens, SPLITS, SLICES, MAX_RANK] = a x. A program owns a tile by RANKS rows of a, over SPAN inputs."""
+    entry, split, first = tiles + tl.program_id(0) * FIELDS, tl.program_id(1), tl.program_id(2) * RANKS
+    slot, rank, _ = adapter(entry)
+    if first >= SLICES * rank:
+        return
+    position, token, live = members(entry, order, ROWS)
+    index = first + tl.arange(0, RANKS)[None, :]
+    a += slot * (SLICES * MAX_RANK * INPUTS)
+    total = tl.zeros((ROWS, RANKS), tl.float32)
+    if DESCRIPTORS:
+        x += tl.load(entry + 3).to(tl.int64) * X_STRIDE
+        x_tiles = tl.make_tensor_descriptor(x, [tl.load(entry + 4), INPUTS], [X_STRIDE, 1], [ROWS, DEPTH])
+        a_tiles = tl.make_tensor_descriptor(a, [SLICES * rank, INPUTS], [INPUTS, 1], [RANKS, DEPTH])
+        for start in range(0, SPAN, DEPTH):
+            at = split * SPAN + start
+            total = tl.dot(x_tiles.load([0, at]), a_tiles.load([first, at]).T, total, input_precision="ieee")
+    else:
+        for start in range(0, SPAN, DEPTH):
+            depth = split * SPAN + start + tl.arange(0, DEPTH)
+            rows = tl.load(x + token * X_STRIDE + depth[None, :], live & (depth[None, :] < INPUTS), 0.0)
+            inside = (index < SLICES * rank) & (depth[:, None] < INPUTS)
+            weights = tl.load(a + index * INPUTS + depth[:, None], inside, 0.0)
+            total = tl.dot(rows.to(weights.dtype), weights, total, input_precision="ieee")
+    target = low + ((position * SPLITS + split) * SLICES + index // rank) * MAX_RANK + index % rank
+    tl.store(target, total, live & (index < SLICES * rank))
+
+
+@triton.jit
+def summed(
+    low: tl.tensor,
+    live: tl.tensor,
+    index: tl.tensor,
+    rank: tl.tensor,
+    SLICES: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """A tile's rows of one slice of `low`, over the ranks `index`, with the splits added up."""
+    total = within_rank(low + index, live, index, rank, MAX_RANK)
+    for split in tl.static_range(1, SPLITS):
+        total += within_rank(low + split * (SLICES * MAX_RANK) + index, live, index, rank, MAX_RANK)
+    return total
+
+
+@triton.jit
+def expanded(
+    head: tl.tensor,
+    low: tl.tensor,
+    live: tl.tensor,
+    b: tl.tensor,
+    inside: tl.tensor,
+    rank: tl.tensor,
+    SLICES: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """A tile's rows of `low` times columns of b. `head` is its first block of ranks, which is often the only one."""
+    RANKS: tl.constexpr = head.shape[1]
+    index = tl.arange(0, RANKS)
+    weights = within_rank(b + index[:, None], inside, index[:, None], rank, MAX_RANK)
+    update = tl.dot(head, weights, input_precision="ieee")
+    if MAX_RANK > RANKS:
+        for block in range(RANKS, rank, RANKS):
+            later = block + index
+            tail = summed(low, live, later[None, :], rank, SLICES, MAX_RANK, SPLITS).to(head.dtype)
+            more = within_rank(b + later[:, None], inside, later[:, None], rank, MAX_RANK)
+            update = tl.dot(tail, more, update, input_precision="ieee")
+    return update
+
+
+@kernel
+def lora_expand_tile(
+    out: tl.tensor,
+    low: tl.tensor,
+    b: tl.tensor,
+    tiles: tl.tensor,
+    order: tl.tensor,
+    OUT_STRIDE: tl.constexpr,
+    SLICES: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    END0: tl.constexpr,
+    END1: tl.constexpr,
+    END2: tl.constexpr,
+    END3: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SPAN: tl.constexpr,
+    ROWS: tl.constexpr,
+    RANKS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """out += scale * b low, with low summed over its splits. A program owns a tile by SPAN outputs."""
+    entry = tiles + tl.program_id(0) * FIELDS
+    slot, rank, scale = adapter(entry)
+    if rank == 0:
+        return
+    position, token, live = members(entry, order, ROWS)
+    part, first, end = locate(tl.program_id(1), SPAN, END0, END1, END2, END3)
+    partial, index = low + (position * (SPLITS * SLICES) + part) * MAX_RANK, tl.arange(0, RANKS)
+    head = summed(partial, live, index[None, :], rank, SLICES, MAX_RANK, SPLITS).to(b.dtype.element_ty)
+    for start in range(first, tl.minimum(first + SPAN, end), COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        target, b_columns = out + token * OUT_STRIDE + column, b + (slot * END3 + column) * MAX_RANK
+        base = tl.load(target, live & (column < end), 0.0)
+        update = expanded(head, partial, live, b_columns, column < end, rank, SLICES, MAX_RANK, SPLITS)
+        tl.store(target, (base.to(tl.float32) + update * scale).to(out.dtype.element_ty), live & (column < end))

@@ -1,0 +1,108 @@
+"""Inputs for routing, the align and the sum."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.ops.core.cases import FLOATS, Case, Maker, case
+from sglang_xpu.ops.core.op import Work
+from sglang_xpu.ops.core.tiles import cdiv
+from sglang_xpu.ops.moe.kernels.grouping import ONE_LAUNCH
+from sglang_xpu.ops.moe.spec import Experts, Router
+
+
+def random_routes(make: Maker, tokens: int, top_k: int, experts: int, strays: bool = False) -> Tensor:
+    """With `strays`, about a quarter of the ids are -1 or `experts`."""
+    routes = torch.randint(experts, (tokens, top_k), generator=make.generator, dtype=torch.int32)
+    if strays:
+        lot = torch.randint(8, routes.shape, generator=make.generator)
+        routes = routes.masked_fill(lot == 0, -1).masked_fill(lot == 1, experts)
+    return make.put(routes)
+
+
+def _route(
+    make: Maker, tokens: int, top_k: int, experts: int, score: str = "softmax", renormalize: bool = True
+) -> dict[str, Any]:
+    return {
+        "logits": make.normal(tokens, experts),
+        "weights": make.poisoned(tokens, top_k, dtype=torch.float32),
+        "routes": make.poisoned(tokens, top_k, dtype=torch.int32),
+        "sigmoid": score != "softmax",
+        "renormalize": renormalize,
+        "bias": make.normal(experts, dtype=torch.float32) if score == "sigmoid+bias" else None,
+        "scale": 2.5 if score == "sigmoid+bias" else 1.0,
+    }
+
+
+def build_align(make: Maker, tokens: int, top_k: int, experts: int, block: int, strays: bool = False) -> dict[str, Any]:
+    """The outputs have the least room that SGLang gives them, and memory after them that must stay as it is."""
+    capacity = tokens * top_k + min(tokens * top_k, experts + 1) * (block - 1)
+    sizes = {"rows": capacity, "owners": cdiv(capacity, block), "total": 1}
+    outputs = {name: make.poisoned(size + block, dtype=torch.int32)[:size] for name, size in sizes.items()}
+    return {"routes": random_routes(make, tokens, top_k, experts, strays), "experts": experts, "block": block} | outputs
+
+
+def _sum(make: Maker, tokens: int, top_k: int, width: int, scale: float = 1.0) -> dict[str, Any]:
+    return {"x": make.normal(tokens, top_k, width), "out": make.poisoned(tokens, width), "scale": scale}
+
+
+ROUTE_EDGES = [
+    *(case(_route, dtype, tokens=9, top_k=6, experts=60) for dtype in FLOATS),
+    case(_route, torch.float32, tokens=3, top_k=1, experts=1, renormalize=False),
+    case(_route, torch.float16, tokens=3, top_k=7, experts=7, score="sigmoid", renormalize=False),
+    case(_route, torch.bfloat16, tokens=3, top_k=8, experts=256, score="sigmoid+bias"),
+    case(_route, torch.float32, tokens=0, top_k=2, experts=8),
+]
+ALIGN_EDGES = [
+    case(build_align, torch.float32, tokens=21, top_k=3, experts=7, block=4, strays=True),
+    case(build_align, torch.float32, tokens=180, top_k=3, experts=7, block=256, strays=True),
+    case(build_align, torch.float32, tokens=0, top_k=3, experts=7, block=16),
+]
+SUM_EDGES = [
+    *(case(_sum, dtype, tokens=3, top_k=6, width=1100, scale=2.5) for dtype in FLOATS),
+    case(_sum, torch.float32, tokens=0, top_k=1, width=8),
+]
+
+
+def route_checked(spec: Router, sizes: Sequence[int] = (5,)) -> list[Case]:
+    layer = {"top_k": spec.top_k, "experts": spec.experts, "score": spec.score, "renormalize": spec.renormalize}
+    return [case(_route, spec.dtype, tokens=tokens, **layer) for tokens in sizes]
+
+
+def route_timed(spec: Router) -> list[Case]:
+    return route_checked(spec, (8, 4096))
+
+
+def route_work(logits: Tensor, weights: Tensor, routes: Tensor, **_: Any) -> Work:
+    return Work(logits.nbytes + weights.nbytes + routes.nbytes)
+
+
+def _aligns(spec: Experts, *sizes: int) -> list[Case]:
+    layer = {"top_k": spec.top_k, "experts": spec.experts, "block": 16}
+    return [case(build_align, spec.dtype, tokens=tokens, **layer) for tokens in sizes]
+
+
+def align_checked(spec: Experts) -> list[Case]:
+    return _aligns(spec, 1, ONE_LAUNCH // spec.top_k + 1)
+
+
+def align_timed(spec: Experts) -> list[Case]:
+    return _aligns(spec, 8, 4096)
+
+
+def align_work(routes: Tensor, rows: Tensor, owners: Tensor, **_: Any) -> Work:
+    return Work(routes.nbytes + rows.nbytes + owners.nbytes)
+
+
+def sum_checked(spec: Experts, sizes: Sequence[int] = (3,)) -> list[Case]:
+    return [case(_sum, spec.dtype, tokens=tokens, top_k=spec.top_k, width=spec.hidden) for tokens in sizes]
+
+
+def sum_timed(spec: Experts) -> list[Case]:
+    return sum_checked(spec, (8, 4096))
+
+
+def sum_work(x: Tensor, out: Tensor, **_: Any) -> Work:
+    return Work(x.nbytes + out.nbytes)

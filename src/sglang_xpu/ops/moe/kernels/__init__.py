@@ -1,0 +1,1 @@
+"""Routing, the align and the sum in Triton."""

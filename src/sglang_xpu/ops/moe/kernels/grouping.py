@@ -1,0 +1,63 @@
+"""Launches the counting sort of `sort`: in one launch for a decode batch, and in two for more."""
+
+from torch import Tensor
+
+from sglang_xpu.device import planned
+from sglang_xpu.ops.core.launch import Binding
+from sglang_xpu.ops.core.tiles import Tiles, cdiv
+from sglang_xpu.ops.moe.kernels.sort import count_pairs, group_pairs, place_pairs
+
+FEW_TILES = Tiles(
+    "moe.align:few",
+    {"BUCKETS": 16, "PAIRS": 64, "num_warps": 16},
+    space={"BUCKETS": (16, 32), "PAIRS": (64, 128), "num_warps": (4, 8, 16)},
+    dg2={"PAIRS": 32, "warp_size": 16},
+    cuda={"BUCKETS": 32, "num_warps": 4},
+)
+MANY_TILES = Tiles(
+    "moe.align:many",
+    {"BUCKETS": 16, "PAIRS": 64, "SPANS": 16, "num_warps": 16},
+    space={"BUCKETS": (8, 16), "PAIRS": (64, 128, 256), "SPANS": (16, 32), "num_warps": (4, 8, 16)},
+    dg2={"PAIRS": 32, "warp_size": 16},
+    cuda={"BUCKETS": 8, "PAIRS": 512, "num_warps": 4},
+)
+ONE_LAUNCH = 256  # up to this many pairs and experts, it is cheaper for every program to count them all for itself
+ENOUGH_PROGRAMS = 2048
+
+
+@planned
+def _few(top_k: int, experts: int, adapted: bool) -> tuple[Binding, int]:
+    tiles = FEW_TILES.pick()
+    return group_pairs.bind(TOP_K=top_k, ADAPTED=adapted, **tiles), cdiv(experts + (not adapted), tiles["BUCKETS"])
+
+
+@planned
+def _many(top_k: int, experts: int, adapted: bool) -> tuple[Binding, Binding, int]:
+    fixed = {"TOP_K": top_k, "ADAPTED": adapted} | MANY_TILES.pick()
+    spans, tiles = fixed.pop("SPANS"), cdiv(experts + (not adapted), fixed["BUCKETS"])
+    return count_pairs.bind(**fixed), place_pairs.bind(SPANS=spans, **fixed), tiles
+
+
+def group(
+    routes: Tensor, token_slots: Tensor | None, experts: int, block: int, rows: Tensor, owners: Tensor, totals: Tensor
+) -> None:
+    """Fills `rows` with pairs, `owners` with each block's expert or -1, and `totals` with each slot's padded length."""
+    (tokens, top_k), slots, routes = routes.shape, totals.numel(), routes.contiguous()
+    pairs, adapted = tokens * top_k, token_slots is not None
+    token_slots = routes if token_slots is None else token_slots.contiguous()
+    sizes = pairs, block, rows.numel() // slots, experts
+    if pairs <= ONE_LAUNCH and experts <= ONE_LAUNCH:
+        whole, tiles = _few(top_k, experts, adapted)
+        whole((tiles, 1, slots), routes, token_slots, rows, owners, totals, *sizes)
+        return
+    count, place, tiles = _many(top_k, experts, adapted)
+    step = place.constants["PAIRS"]
+    spans = max(min(cdiv(pairs, step), place.constants["SPANS"], ENOUGH_PROGRAMS // (tiles * slots)), 1)
+    span_length = cdiv(pairs, spans * step) * step
+    counts = totals.new_empty(slots, spans, tiles * place.constants["BUCKETS"])
+    count((tiles, spans, slots), routes, token_slots, rows, owners, counts, *sizes, span_length)
+    place((tiles, spans, slots), routes, token_slots, rows, owners, counts, totals, *sizes, span_length)
+
+
+def align(routes: Tensor, experts: int, block: int, rows: Tensor, owners: Tensor, total: Tensor) -> None:
+    group(routes, None, experts, block, rows, owners, total)

@@ -1,0 +1,53 @@
+"""Inputs for the RMS norms."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.ops.core.cases import FLOATS, Case, Maker, case
+from sglang_xpu.ops.core.op import Work
+from sglang_xpu.ops.norm.spec import Norm, ResidualNorm
+
+
+def _rms(make: Maker, tokens: int, width: int, heads: int = 0, gap: int = 0, shift: float = 0.0) -> dict[str, Any]:
+    x = make.normal(tokens, max(heads, 1) * width + gap)[:, : max(heads, 1) * width]
+    x = x.unflatten(1, (heads, width)) if heads else x
+    return {"x": x, "weight": make.normal(width), "eps": 1e-6, "shift": shift}
+
+
+def _add_rms(make: Maker, tokens: int, width: int, **rest: Any) -> dict[str, Any]:
+    return _rms(make, tokens, width, **rest) | {"residual": make.normal(tokens, width)}
+
+
+RMS_EDGES = [
+    *(case(_rms, dtype, tokens=3, width=200, gap=3) for dtype in FLOATS),
+    case(_rms, torch.float16, tokens=7, width=80, heads=3, gap=160, shift=1.0),
+    case(_rms, torch.float32, tokens=0, width=64),
+]
+ADD_RMS_EDGES = [
+    *(case(_add_rms, dtype, tokens=11, width=200, gap=3) for dtype in FLOATS),
+    case(_add_rms, torch.bfloat16, tokens=1, width=2560, shift=1.0),
+]
+
+
+def rms_checked(spec: Norm, sizes: Sequence[int] = (5,)) -> list[Case]:
+    layer = {"width": spec.width, "shift": spec.shift} | ({"heads": spec.heads, "gap": spec.gap} if spec.gap else {})
+    return [case(_rms, spec.dtype, tokens=tokens, **layer) for tokens in sizes]
+
+
+def rms_timed(spec: Norm) -> list[Case]:
+    return rms_checked(spec, (8, 4096))
+
+
+def add_rms_checked(spec: ResidualNorm, sizes: Sequence[int] = (5,)) -> list[Case]:
+    return [case(_add_rms, spec.dtype, tokens=tokens, width=spec.width, shift=spec.shift) for tokens in sizes]
+
+
+def add_rms_timed(spec: ResidualNorm) -> list[Case]:
+    return add_rms_checked(spec, (8, 4096))
+
+
+def work(x: Tensor, residual: Tensor | None = None, **_: Any) -> Work:
+    return Work(x.nbytes * (2 if residual is None else 4))

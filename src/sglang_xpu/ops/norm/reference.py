@@ -1,0 +1,14 @@
+"""RMS norms in float64."""
+
+from torch import Tensor
+
+
+def rms(x: Tensor, weight: Tensor, eps: float, shift: float = 0.0) -> Tensor:
+    wide = x.double()
+    return (wide / (wide.square().mean(-1, keepdim=True) + eps).sqrt() * (shift + weight.double())).to(x.dtype)
+
+
+def add_rms(x: Tensor, residual: Tensor, weight: Tensor, eps: float, shift: float = 0.0) -> None:
+    total = x.double() + residual.double()
+    residual.copy_(total)
+    x.copy_(rms(total, weight, eps, shift))

@@ -1,0 +1,35 @@
+"""All that a measurement on this machine depends on. What was saved under other circumstances is not used."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+import sglang_xpu
+from sglang_xpu import device, ops, providers
+from sglang_xpu.ops.core import tiles
+
+
+def current() -> dict[str, Any]:
+    """The kernels' source is among them, because an install from git keeps its version."""
+    gpu, source = device.current(), hashlib.sha256()
+    for path in sorted(Path(ops.__file__).parent.rglob("*.py")):
+        source.update(path.read_bytes())
+    return {
+        "device": f"{gpu.name} ({gpu.chip})",
+        "driver": gpu.driver,
+        "torch": str(torch.__version__),
+        "triton": triton.__version__,
+        "sglang-xpu": sglang_xpu.__version__,
+        "source": source.hexdigest()[:16],
+        "tiles": tiles.adopted(),
+        "providers": providers.packages(),
+    }
+
+
+def key() -> str:
+    """A short name for the current circumstances."""
+    return hashlib.sha256(json.dumps(current(), sort_keys=True).encode()).hexdigest()[:16]

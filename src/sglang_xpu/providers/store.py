@@ -1,0 +1,62 @@
+"""The files in which we keep what we learn about this machine. Each is JSON with a format number."""
+
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+logger = logging.getLogger(__name__)
+
+Content = TypeVar("Content")
+
+
+class Unreadable(ValueError):
+    """The message names the file and the cause."""
+
+
+def read(path: Path, version: int, parse: Callable[[dict[str, Any]], Content]) -> Content | None:
+    """What `parse` makes of the file, or None if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] != version:
+            raise ValueError(f"its format is {content['format']}, and this release reads {version}")
+        return parse(content)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise Unreadable(f"{path} cannot be used ({error!r}).") from None
+
+
+def read_or_warn(
+    path: Path, version: int, parse: Callable[[dict[str, Any]], Content], otherwise: str
+) -> Content | None:
+    """For a server, which no saved file may stop. `otherwise` says what happens without the file."""
+    try:
+        return read(path, version, parse)
+    except Unreadable as error:
+        logger.warning("sglang-xpu: %s %s", error, otherwise)
+        return None
+
+
+def write(path: Path, version: int, content: dict[str, Any]) -> None:
+    """Replaces the file whole, so that neither a reader nor an interruption meets half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_text(json.dumps({"format": version} | content, indent=1))
+        os.replace(draft, path)
+
+
+def write_or_warn(path: Path, version: int, content: dict[str, Any], otherwise: str) -> None:
+    try:
+        write(path, version, content)
+    except OSError as error:
+        logger.warning(
+            "sglang-xpu: cannot save %s (%s). %s Set XDG_CACHE_HOME to a folder that can be written.",
+            path.name,
+            error,
+            otherwise,
+        )

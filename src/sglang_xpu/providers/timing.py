@@ -1,0 +1,60 @@
+"""Timing on the device."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sglang_xpu import device, settings
+
+Call = Callable[[], Any]
+Clock = Callable[[Sequence[Call], bool], float]  # as `seconds`
+
+
+def seconds(calls: Sequence[Call], graph: bool = False, budget: float = 0.02) -> float:
+    """The median time of one call, the CPU's share included unless `graph`.
+
+    Calls run in turn: give each its own tensors, and enough of them to overflow the device's cache.
+    """
+    gpu = device.module()
+
+    def run() -> None:
+        for call in calls:
+            call()
+
+    run()
+    replay = captured(run) if graph else run
+
+    def timed(repeats: int) -> float:
+        gpu.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            replay()
+        gpu.synchronize()
+        return (time.perf_counter() - start) / repeats
+
+    timed(1)
+    repeats = max(int(budget / 5 / timed(1)), 1)
+    return statistics.median(timed(repeats) for _ in range(5)) / len(calls)
+
+
+def captured(run: Call) -> Call:
+    """What replays `run` from a graph."""
+    gpu = device.module()
+    graph = getattr(gpu, f"{settings.device_kind().upper()}Graph")()
+    # Not `gpu.graph`, which collects garbage and empties the allocator's cache each time.
+    stream = _capture_stream()
+    gpu.synchronize()
+    with gpu.stream(stream):
+        run()
+        gpu.synchronize()
+        graph.capture_begin()
+        run()
+        graph.capture_end()
+    return graph.replay
+
+
+@functools.cache
+def _capture_stream() -> object:
+    return device.module().Stream()

@@ -1,0 +1,85 @@
+"""A made-up machine, on which the command finds only the packages and devices that a test gives it."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import sglang_xpu
+
+# Runs the command with the made-up machine's / in place of the real one.
+_PROGRAM = """
+import sys
+from pathlib import Path
+from sglang_xpu import cli
+from sglang_xpu.cli import _gpus
+_gpus.ROOT = Path(sys.argv[1])
+sys.exit(cli.main(sys.argv[2:]))
+"""
+
+# Whatever imports a made-up package leaves a mark and dies, as a broken one would.
+_BOOBY_TRAP = "import os; open({mark!r}, 'a').write(__name__); os._exit(127)"
+
+
+class Machine:
+    """A made-up machine: a PCI bus, and a Python that sees only sglang_xpu and the packages that a test adds."""
+
+    def __init__(self, root):
+        self.root, self.site, self.mark = root, root / "site packages", root / "imported"
+        self.site.mkdir()
+        (self.site / "sglang_xpu").symlink_to(Path(sglang_xpu.__file__).parent)
+        info = self.add("sglang-xpu", sglang_xpu.__version__, package=None)
+        (info / "entry_points.txt").write_text("[sglang.srt.platforms]\nsglang_xpu = sglang_xpu.integration:activate\n")
+        self.add("pip", "25.0", package="pip")
+        self.python = root / "venv/bin/python"
+        subprocess.run([sys.executable, "-I", "-m", "venv", "--without-pip", root / "venv"], check=True)
+        self.variables = {"PYTHONPATH": str(self.site), "PATH": str(root / "bin")}
+
+    def write(self, path, text=""):
+        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / path).write_text(text)
+        return self.root / path
+
+    def add(self, name, version, package, files=None):
+        """Unpacks a wheel, over whatever is there."""
+        files = {"__init__.py": _BOOBY_TRAP.format(mark=str(self.mark)), **(files or {})} if package else {}
+        for file, text in files.items():
+            self.write(self.site / package / file, text)
+        info = self.site / f"{name.replace('-', '_')}-{version}.dist-info"
+        self.write(info / "METADATA", f"Name: {name}\nVersion: {version}\n")
+        self.write(info / "RECORD", "".join(f"{package}/{file},,{len(text)}\n" for file, text in files.items()))
+        return info
+
+    def add_torch(self, xpu):
+        self.add(
+            "torch", "2.14.1+xpu" if xpu else "2.14.1", "torch", {"version.py": f"xpu = {(xpu and '20260101') or None}"}
+        )
+        if xpu:
+            self.add("triton-xpu", "3.8.0", "triton", {"_C/libtriton.so": "Intel's", "backends/intel/driver.py": ""})
+        else:
+            self.add_cuda_triton()
+
+    def add_cuda_triton(self):
+        self.add("triton", "3.8.1", "triton", {"_C/libtriton.so": "the CUDA build"})
+
+    def add_pci(self, vendor="0x8086", kind="0x030000", device="0xe20b", driver=True):
+        for name, value in {"vendor": vendor, "class": kind, "device": device}.items():
+            self.write(f"sys/bus/pci/devices/0000:03:00.0/{name}", f"{value}\n")
+        if driver:
+            self.write("sys/bus/pci/devices/0000:03:00.0/drm/renderD128/dev")
+
+    def add_program(self, name, script=""):
+        self.write(f"bin/{name}", f"#!/bin/sh\n{script}\n").chmod(0o755)
+
+    def run(self, *arguments, **variables):
+        command = [self.python, "-c", _PROGRAM, self.root, *arguments]
+        return subprocess.run(command, env=self.variables | variables, capture_output=True, text=True)
+
+    def findings(self, **variables):
+        """What `doctor` finds, by name."""
+        found = json.loads(self.run("doctor", "--json", **variables).stdout)["findings"]
+        return {finding["name"]: finding for finding in reversed(found)}
+
+    @property
+    def imported(self):
+        return self.mark.read_text() if self.mark.exists() else ""

@@ -1,0 +1,60 @@
+"""Breaks Triton implementations on purpose, as PLANTED_FAULTS="activation=wrong,rope=crash" says.
+
+With this folder on the path, pluggy loads this module in every process that chooses providers.
+"""
+
+import dataclasses
+import inspect
+import os
+
+import triton.language as tl
+
+from sglang_xpu import ops
+from sglang_xpu.ops.core import launch
+
+
+@launch.kernel
+def sabotage(x: tl.tensor, FAULT: tl.constexpr):
+    if FAULT == "wrong":
+        tl.store(x, tl.load(x) + 3)
+    elif FAULT == "nan":
+        tl.store(x, tl.load(x) * 0 * float("inf"))
+    elif FAULT == "crash":
+        tl.store(x + (tl.program_id(0).to(tl.int64) + 2**55), tl.load(x))
+    elif FAULT == "hang":
+        while tl.load(x, volatile=True) != 12345:
+            tl.store(x, 0)
+    else:
+        tl.static_assert(FAULT != "uncompilable", "planted")
+
+
+def _broken(op, fault):
+    def run(*args, **kwargs):
+        result = op.triton(*args, **kwargs)
+        given = inspect.signature(op.triton).bind(*args, **kwargs).arguments
+        written = result if result is not None else next(given[name] for name in ("out", "q", "x") if name in given)
+        if fault != "direct" or not launch._ordinary:
+            sabotage((1,), written, FAULT=fault.replace("direct", "wrong"))
+        return result
+
+    return run
+
+
+def _lose_direct_launches():
+    """As if a Triton release had changed the call that `Binding` makes, and the change went unnoticed."""
+    call = launch.Binding.__call__
+
+    def remember_nothing_useful(self, *args, **options):
+        call(self, *args, **options)
+        self._compiled = {key: (lambda *args: None, *ready[1:]) for key, ready in self._compiled.items()}
+
+    launch.Binding.__call__ = remember_nothing_useful
+
+
+for name, _, fault in (item.partition("=") for item in os.environ["PLANTED_FAULTS"].split(",") if item):
+    if name == "launcher":
+        _lose_direct_launches()
+    else:
+        op = ops.declared()[name]
+        side = "torch" if fault == "wrong_in_torch" else "triton"
+        ops.declared()[name] = dataclasses.replace(op, **{side: _broken(op, fault.removesuffix("_in_torch"))})

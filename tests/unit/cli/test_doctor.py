@@ -1,0 +1,184 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from sglang_xpu import ops
+from sglang_xpu.cli import _gpus, doctor
+from sglang_xpu.cli.doctor import traps
+from tests.harness import DEVICE, in_child, plain_environment
+
+
+@pytest.fixture
+def intel(machine):
+    """An Intel machine with nothing wrong that files can show."""
+    machine.add_torch(xpu=True)
+    machine.add("sglang", "1.0.1", "sglang")
+    machine.add_pci()
+    machine.add_program("g++")
+    machine.write("dev/dri/renderD128")
+    machine.write("usr/include/level_zero/ze_api.h")
+    return machine
+
+
+def test_it_outlives_a_torch_that_dies_on_import(intel):
+    result = intel.run("doctor")
+    assert result.returncode == 1 and result.stdout.count("Fix:") == 1
+    assert "torch cannot list its devices: the process ended with status 127" in result.stdout
+
+
+def test_it_works_with_nothing_installed(machine):
+    found = machine.findings()
+    assert found["torch"]["fatal"] and found["sglang"]["fatal"] and found["sglang"]["fix"] == "sglang-xpu setup"
+
+
+def test_a_torch_without_xpu_support(machine):
+    machine.add_torch(xpu=False)
+    machine.add_pci()
+    found = machine.findings()["torch"]
+    assert found["fatal"] and "without XPU support" in found["cause"] and found["fix"].endswith("/whl/xpu")
+
+
+def _torch_that_works(machine):
+    """Enough of torch for its devices to be listed. Like the real one, it imports IPEX unless told not to."""
+    machine.write(
+        machine.site / "torch/__init__.py",
+        "import importlib.util, os, types\n"
+        f"if importlib.util.find_spec('{traps.IPEX}') and os.getenv('TORCH_DEVICE_BACKEND_AUTOLOAD') != '0':\n"
+        f"    import {traps.IPEX}\n"
+        "xpu = types.SimpleNamespace(is_available=lambda: True, device_count=lambda: 0)\n",
+    )
+
+
+def test_the_cuda_triton_over_intels(intel):
+    _torch_that_works(intel)
+    intel.add_cuda_triton()
+    found = intel.findings()["triton"]
+    assert found["fatal"] and "triton 3.8.1 has overwritten Intel's triton-xpu 3.8.0" in found["cause"]
+    assert "uninstall --yes triton triton-xpu && " in found["fix"] and "--no-deps triton-xpu==3.8.0" in found["fix"]
+    assert not intel.imported
+
+
+def test_intels_triton_over_the_cuda_one_is_only_a_warning(intel):
+    intel.add_cuda_triton()
+    intel.add_torch(xpu=True)
+    assert not intel.findings()["triton"]["fatal"]
+
+
+def test_removing_the_cuda_triton_took_intels_files(intel):
+    (intel.site / "triton/_C/libtriton.so").unlink()
+    assert "was removed" in intel.findings()["triton"]["cause"]
+
+
+def test_a_leftover_ipex(intel):
+    _torch_that_works(intel)
+    intel.add(traps.IPEX, "2.8.10+xpu", traps.IPEX)
+    found = intel.findings()
+    assert list(found) == ["ipex"] and found["ipex"]["fatal"] and not intel.imported
+    assert "2.8.10+xpu" in found["ipex"]["cause"] and found["ipex"]["fix"].endswith(f"uninstall --yes {traps.IPEX}")
+
+
+def test_the_cuda_torchvision_beside_the_xpu_torch(intel):
+    intel.add("torchvision", "0.29.1", "torchvision")
+    assert "torchvision torch==2.14.1+xpu" in intel.findings()["torchvision"]["fix"]
+
+
+@pytest.mark.parametrize(
+    ("missing", "name", "fix"),
+    [
+        ("bin", "compiler", "g++"),
+        ("usr/include", "level-zero", "libze-dev"),
+        ("dev/dri", "render-node", "--device /dev/dri"),
+        ("sys/bus/pci/devices/0000:03:00.0/drm", "render-node", "kernel"),
+    ],
+)
+def test_a_missing_part_of_the_system(intel, missing, name, fix):
+    shutil.rmtree(intel.root / missing)
+    found = intel.findings()[name]
+    assert found["fatal"] and fix in found["fix"]
+
+
+def test_a_render_node_that_we_may_not_open(intel, monkeypatch):
+    monkeypatch.setattr(_gpus, "ROOT", intel.root)
+    node, access = intel.root / "dev/dri/renderD128", os.access
+    monkeypatch.setattr(os, "access", lambda path, mode: Path(path) != node and access(path, mode))  # root opens all
+    (found,) = (finding for finding in traps.in_system() if finding.name == "render-node")
+    assert str(node) in found.cause and f"usermod -aG {node.group()} " in found.fix
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "name", "fix"),
+    [
+        ("ONEAPI_ROOT", "/opt/intel/oneapi", "ONEAPI_ROOT", "unset ONEAPI_ROOT"),
+        ("SGLANG_PLUGINS", "mine, it's", "SGLANG_PLUGINS", """='mine,it'"'"'s,sglang_xpu'"""),
+        ("SGLANG_PLUGINS", "sglang-xpu", "SGLANG_PLUGINS", "=sglang-xpu,sglang_xpu"),
+        ("SGLANG_PLATFORM", "other", "SGLANG_PLATFORM", "unset SGLANG_PLATFORM"),
+        ("SGLANG_XPU_STRICT", "maybe", "settings", "unset"),
+    ],
+)
+def test_a_stray_variable(intel, variable, value, name, fix):
+    found = intel.findings(**{variable: value})[name]
+    assert found["fatal"] and variable in found["cause"] and fix in found["fix"]
+
+
+def test_sglang_plugins_may_list_us(intel):
+    assert "SGLANG_PLUGINS" not in intel.findings(SGLANG_PLUGINS="mine, sglang_xpu")
+
+
+def test_a_working_install(command, tmp_path):
+    env = os.environ | {"SGLANG_XPU_PROVIDER": "rope=torch", "XDG_CACHE_HOME": str(tmp_path)}
+    result = command("doctor", "--json", env=env)
+    report = json.loads(result.stdout)
+    assert result.returncode == 0 and report["format"] == 1, report["findings"]
+    assert report["ok"] and report["active"] and report["kernel_ran"] and report["devices"][0]["kind"] == DEVICE
+    assert len(report["seams"]) > 5 and {seam["state"] for seam in report["seams"]} == {"applied"}
+    chosen = {row["op"]: (row["provider"], row["why"]) for row in report["ops"]}
+    assert chosen.keys() == ops.declared().keys()
+    assert chosen["rope"] == ("torch", "chosen by SGLANG_XPU_PROVIDER") and chosen["lora.linear"][0] == "triton"
+    assert {"lora", "models.qwen3_5", "fixes.dwdp", "diffusion.h3"} <= {seam["feature"] for seam in report["seams"]}
+    screen, everything = ("\n".join(doctor._lines(report, flag)) for flag in (False, True))
+    print(screen)
+    assert len(screen.splitlines()) <= 30 and "diffusion.h3=" in screen and "torch serves rope (chosen by" in screen
+    assert all(seam["target"] in everything for seam in report["seams"])
+
+
+def _seams_of_another_sglang():
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from sglang_xpu.integration.core import diagnosis
+
+    ModelRunner._prepare_loaded_model = lambda self, new: None
+    return diagnosis.seams()
+
+
+def test_a_seam_that_does_not_match_is_named_with_its_feature():
+    seams = in_child(_seams_of_another_sglang)
+    (broken,) = (seam for seam in seams if seam["state"] != "applied")
+    assert broken["target"].endswith("._prepare_loaded_model") and broken["state"] == "broken"
+    assert (broken["feature"], broken["stops"]) == ("startup", "all")
+    assert broken["problem"] == "it takes (self, new), not (self)"
+
+
+@pytest.mark.full
+def test_a_broken_sglang_and_a_saved_failure(command, tmp_path, monkeypatch):
+    from sglang_xpu.providers.selfcheck.saved import Saved
+    from sglang_xpu.providers.selfcheck.trial import Trial
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    Saved().add({Trial("rope", "triton", "small", ordinary): "it is wrong" for ordinary in (False, True)})
+    (tmp_path / "sglang.py").write_text("import a_package_that_is_gone")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([os.environ.get("PYTHONPATH", ""), str(tmp_path)]))
+    result = command("doctor")
+    assert result.returncode == 1 and "SGLang does not start: ModuleNotFoundError" in result.stdout
+    assert "torch serves rope (triton: failed the self-check on [small]: it is wrong)" in result.stdout
+
+
+@pytest.mark.full
+@pytest.mark.simulator
+@pytest.mark.skipif(_gpus.intel_gpus(), reason="this machine has an Intel GPU")
+def test_a_machine_without_a_gpu(command):
+    result = command("doctor", env=plain_environment())
+    assert result.returncode == 1 and "no: torch sees no XPU device" in result.stdout
+    assert "sglang-xpu simulate" in result.stdout

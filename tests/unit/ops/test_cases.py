@@ -1,0 +1,74 @@
+"""Every declared op against its reference."""
+
+import dataclasses
+
+import pytest
+
+from sglang_xpu import device as devices
+from sglang_xpu import ops
+from sglang_xpu.ops.core import launch
+from sglang_xpu.ops.core.compare import compare
+from sglang_xpu.ops.core.comparison import Mismatch
+
+MODELS = ops.examples()
+OPS = list(ops.declared().values())
+EDGES = [pytest.param(op, case, id=f"{op.name} {case.name}") for op in OPS for case in op.edges]
+EACH_OP = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+
+
+def tiles_of(chip, op):
+    """This device, planned for as one of `chip`."""
+    imagined = devices.CHIPS[chip]
+    if reason := op.declines(imagined):
+        pytest.skip(reason)
+    return devices.assume(dataclasses.replace(imagined, kind=devices.current().kind))
+
+
+@pytest.mark.parametrize(("op", "case"), EDGES)
+def test_the_kernels_agree_with_the_reference(op, case, device):
+    assert compare(op, case, op.triton, device) <= 1
+
+
+@pytest.mark.parametrize(("op", "case"), EDGES)
+def test_the_fallback_agrees_with_the_reference(op, case, device):
+    assert compare(op, case, op.torch, device) <= 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("chip", devices.CHIPS)
+@pytest.mark.parametrize(("op", "case"), EDGES)
+def test_every_chip_s_tiles_give_the_right_values(op, case, chip, device):
+    with tiles_of(chip, op):
+        assert compare(op, case, op.triton, device) <= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("chip", devices.CHIPS)
+@pytest.mark.parametrize(
+    ("op", "model"),
+    [
+        pytest.param(op, model, id=f"{op.name} {model}")
+        for op in OPS
+        for model in MODELS
+        if op.checked_cases(MODELS[model])
+    ],
+)
+def test_real_models_shapes(op, model, chip, device):
+    with tiles_of(chip, op):
+        for case in op.checked_cases(MODELS[model]):
+            compare(op, case, op.triton, device)  # compiles, through Triton's own launch
+            assert compare(op, case, op.triton, device) <= 1
+
+
+@EACH_OP
+def test_a_kernel_that_never_runs_is_caught(op, device):
+    dropped = []
+    with launch.intercept(dropped.append), pytest.raises(Mismatch):
+        for case in op.edges:
+            compare(op, case, op.triton, device)
+    assert dropped
+
+
+@EACH_OP
+def test_a_real_model_uses_each_op(op):
+    assert any(map(op.checked_cases, MODELS.values()))
