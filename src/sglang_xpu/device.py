@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,6 +12,10 @@ import torch
 from sglang_xpu import settings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+logger = logging.getLogger(__name__)
+
+_PONTE_VECCHIO = 0x3_0F00_0700  # the Max series, in SYCL's enumeration of architectures
 
 
 @dataclass(frozen=True)
@@ -79,18 +84,6 @@ def current() -> Device:
     return _assumed[-1] if _assumed else _describe(settings.device_kind(), module().current_device())
 
 
-@functools.cache
-def _describe(kind: str, index: int) -> Device:
-    found = getattr(torch, kind).get_device_properties(index)
-    if kind == "cuda":
-        return Device(kind, "cuda", found.name, str(torch.version.cuda), found.multi_processor_count, True, True)
-    # Triton uses the matrix units of Xe-HPC and of Xe2 onwards, which are the chips whose smallest sub-group is 16.
-    # Every other chip, integrated ones included, takes the Arc A-series' kernels.
-    matrix_units = found.has_subgroup_matrix_multiply_accumulate and min(found.sub_group_sizes) == 16
-    chip = "dg2" if not matrix_units else "pvc" if "Max" in found.name else "bmg"
-    return Device(kind, chip, found.name, found.driver_version, found.gpu_subslice_count, matrix_units, found.has_fp64)
-
-
 @contextlib.contextmanager
 def assume(device: Device) -> Iterator[None]:
     """Plans launches as for `device`: to compile for a GPU that is not here, or to try its tiles on this one."""
@@ -112,3 +105,27 @@ def planned(function: Function) -> Function:
 def replan() -> None:
     for cache in _caches:
         cache.cache_clear()
+
+
+@planned
+def _describe(kind: str, index: int) -> Device:
+    found = getattr(torch, kind).get_device_properties(index)
+    if kind == "cuda":
+        return Device(kind, "cuda", found.name, str(torch.version.cuda), found.multi_processor_count, True, True)
+    # Triton uses the matrix units of Xe-HPC and of Xe2 onwards, which are the chips whose smallest sub-group is 16.
+    # Every other chip, older integrated ones included, takes the Arc A-series' kernels.
+    matrix_units = min(found.sub_group_sizes) == 16 and _has_matrix_units(found)
+    chip = "dg2" if not matrix_units else "pvc" if found.architecture == _PONTE_VECCHIO else "bmg"
+    return Device(kind, chip, found.name, found.driver_version, found.gpu_subslice_count, matrix_units, found.has_fp64)
+
+
+def _has_matrix_units(found: Any) -> bool:
+    """Triton's answer, which it has from OpenCL. torch asks libocloc, and says no wherever that is not installed."""
+    try:
+        import triton
+
+        target = triton.runtime.driver.active.get_current_target()
+        return bool(target.arch["has_subgroup_matrix_multiply_accumulate"])
+    except Exception as error:  # it needs a C++ compiler for this, and the torch provider must work without one
+        logger.warning("Triton cannot describe %s, so torch's word on its matrix units is taken: %r", found.name, error)
+        return bool(found.has_subgroup_matrix_multiply_accumulate)

@@ -9,12 +9,13 @@ assert result.error < TOLERANCE < result.effect and ran.kernels
 
 from tests.harness import models
 from tests.harness.child import EngineError, in_child
-from tests.harness.engine import serve
+from tests.harness.engine import NO_FLAGS, serve
 from tests.harness.rig import DEVICE, DTYPE, ON_GPU, TOLERANCE, plain_environment
 
 __all__ = [
     "DEVICE",
     "DTYPE",
+    "NO_FLAGS",
     "ON_GPU",
     "TOLERANCE",
     "EngineError",

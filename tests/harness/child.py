@@ -22,6 +22,7 @@ from unittest import mock
 import dill
 import psutil
 
+from sglang_xpu.simulator import cards
 from tests.harness import cold_cuda, rig
 
 ROOT = str(Path(__file__).parents[2])
@@ -55,14 +56,14 @@ def _forks_can_use_the_gpu():
 class Child:
     """With `fresh`, a new interpreter that has imported nothing: slow, but `env` is there before SGLang's import."""
 
-    def __init__(self, env=None, fresh=False, context=None):
+    def __init__(self, env=None, fresh=False, context=None, card=None):
         if context is None:
             fresh = fresh or (rig.ON_GPU and not _forks_can_use_the_gpu())
             context = multiprocessing.get_context("spawn") if fresh else fork_server()
         self._log = Path(tempfile.mkdtemp(dir=rig.scratch())) / "log"
         self._log.touch()
         self._pipe, theirs = context.Pipe()
-        environment = {**os.environ, **(env or {})}
+        environment = {**os.environ, **(env or {}), **({cards.VARIABLE: card} if card else {})}
         self._keeper = context.Process(target=_keep, args=(theirs, self._log, environment))
         self._keeper.start()
         theirs.close()
@@ -100,9 +101,9 @@ class Child:
         print(self.log)  # pytest shows it if the test fails
 
 
-def in_child(function, *args, env=None, fresh=False):
+def in_child(function, *args, env=None, fresh=False, card=None):
     """What `function(*args)` returns in a process of its own, which may import SGLang at no cost."""
-    with Child(env, fresh) as child:
+    with Child(env, fresh, card=card) as child:
         return child.call(function, *args)
 
 
@@ -114,6 +115,8 @@ def _keep(pipe, log, environment):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     os.environ.update(environment)
+    if cards.VARIABLE in environment:
+        cards.fit(cards.named(environment[cards.VARIABLE]))
     sys.path[:0] = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry]
     child = multiprocessing.get_context("fork").Process(target=_answer, args=(pipe,))
     child.start()

@@ -21,6 +21,8 @@ DEFAULTS = {
     "cuda_graph_backend_prefill": "disabled",
 }
 GRAPHS = {"cuda_graph_backend_decode": "full", "cuda_graph_bs_decode": [2, 4]}
+# Memory and graphs as a user who sets no flags gets them.
+NO_FLAGS = dict.fromkeys(name for name in DEFAULTS if name.startswith(("max_", "mem_", "cuda_graph_")))
 
 
 @dataclasses.dataclass
@@ -98,15 +100,15 @@ class Engine:
 
 
 @contextlib.contextmanager
-def serve(model, *, adapters=None, setup=None, env=None, graphs=False, fresh=False, **options):
+def serve(model, *, adapters=None, setup=None, env=None, graphs=False, fresh=False, card=None, **options):
     """Launches an engine. An option set to None is left to SGLang.
 
     `setup()` runs before the launch, and what it changes holds in the workers too. With `fresh`, SGLang is imported
-    anew under `env` and spawns its workers, as it does for a user.
+    anew under `env` and spawns its workers, as it does for a user. `card` is a name that `simulate --card` takes.
     """
     adapters = {name: os.fspath(folder) for name, folder in (adapters or {}).items()}
     lora = {"enable_lora": True, "lora_paths": adapters} if adapters else {}
     options = DEFAULTS | (GRAPHS if graphs else {}) | lora | {"model_path": os.fspath(model)} | options
-    with Child(env, fresh) as child:
+    with Child(env, fresh, card=card) as child:
         child.call(inside.launch, setup, {name: value for name, value in options.items() if value is not None}, fresh)
         yield Engine(child, os.fspath(model), adapters)

@@ -6,16 +6,17 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from sglang_xpu.simulator.cards import A770, B580, fit, imitate
+from sglang_xpu.simulator import cards
+from sglang_xpu.simulator.cards import A770, B580, CARDS, fit, imitate
 
-__all__ = ["A770", "B580", "NOTICE", "environment", "fit", "imitate", "install"]
+__all__ = ["A770", "B580", "CARDS", "NOTICE", "environment", "fit", "imitate", "install"]
 
 NOTICE = "sglang-xpu: SIMULATING two Intel GPUs on the CPU. No GPU is used, and timings say nothing about one."
 
 _STARTUP = str(Path(__file__).with_name("startup"))
 
 
-def environment(base: Mapping[str, str]) -> dict[str, str]:
+def environment(base: Mapping[str, str], card: str | None = None) -> dict[str, str]:
     """`base`, changed so that every Python started under it installs the simulator when it imports torch."""
     others = [entry for entry in base.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", _STARTUP)]
     return {
@@ -23,6 +24,7 @@ def environment(base: Mapping[str, str]) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join([_STARTUP, *others]),
         "TRITON_INTERPRET": "1",
         "TORCHDYNAMO_DISABLE": "1",
+        cards.VARIABLE: card or base.get(cards.VARIABLE, cards.DEFAULT),
     }
 
 
@@ -38,6 +40,7 @@ def _install_once() -> None:
     if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
         raise RuntimeError("The simulator must be installed before Triton is imported.")
     os.environ.update(environment(os.environ))
+    cards.fitted = cards.named(os.environ[cards.VARIABLE])
 
     import torch
 

@@ -2,10 +2,14 @@
 
 import contextlib
 import dataclasses
+import os
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 COUNT = 2
+DEFAULT = "b580"
+VARIABLE = "SGLANG_XPU_SIMULATED_CARD"  # how a process tells those that it starts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,11 +22,11 @@ class Card:
     gpu_subslice_count: int
     gpu_eu_count: int
     max_compute_units: int
-    max_num_sub_groups: int
-    sub_group_sizes: list[int]
-    local_mem_size: int
-    has_fp64: bool
-    has_subgroup_2d_block_io: bool
+    max_num_sub_groups: int = 64
+    sub_group_sizes: list[int] = dataclasses.field(default_factory=lambda: [16, 32])
+    local_mem_size: int = 128 << 10
+    has_fp64: bool = True
+    has_subgroup_2d_block_io: bool = True
     has_subgroup_matrix_multiply_accumulate: bool = True
     has_subgroup_matrix_multiply_accumulate_tensor_float32: bool = False
     has_bfloat16_conversions: bool = True
@@ -40,17 +44,22 @@ class Card:
 B580 = Card(
     name="Intel(R) Arc(TM) B580 Graphics (simulated)",
     device_id=0xE20B,
-    architecture=0x5_0040_0000,
+    architecture=0x5_0040_0400,
     version="20.1.0",
     total_memory=12 << 30,
     gpu_subslice_count=20,
     gpu_eu_count=160,
     max_compute_units=160,
-    max_num_sub_groups=64,
-    sub_group_sizes=[16, 32],
-    local_mem_size=128 << 10,
-    has_fp64=True,
-    has_subgroup_2d_block_io=True,
+)
+B70 = Card(
+    name="Intel(R) Arc(TM) Pro B70 Graphics (simulated)",
+    device_id=0xE223,
+    architecture=0x5_0080_0000,
+    version="20.2.0",
+    total_memory=32 << 30,
+    gpu_subslice_count=32,
+    gpu_eu_count=256,
+    max_compute_units=256,
 )
 A770 = Card(
     name="Intel(R) Arc(TM) A770 Graphics (simulated)",
@@ -67,14 +76,54 @@ A770 = Card(
     has_fp64=False,
     has_subgroup_2d_block_io=False,
 )
+MAX1100 = Card(
+    name="Intel(R) Data Center GPU Max 1100 (simulated)",
+    device_id=0x0BDA,
+    architecture=0x3_0F00_0700,
+    version="12.60.7",
+    total_memory=48 << 30,
+    gpu_subslice_count=56,
+    gpu_eu_count=448,
+    max_compute_units=448,
+)
+IGPU = Card(
+    name="Intel(R) Arc(TM) 140V GPU (simulated)",
+    device_id=0x64A0,
+    architecture=0x5_0100_0400,
+    version="20.4.4",
+    total_memory=16 << 30,
+    gpu_subslice_count=8,
+    gpu_eu_count=64,
+    max_compute_units=64,
+    is_integrated_gpu=True,
+)
+CARDS = {"b580": B580, "b70": B70, "a770": A770, "max1100": MAX1100, "igpu": IGPU}
+
+# torch asks libocloc for these, and answers False where that is missing. Triton asks OpenCL.
+WITHOUT_OCLOC: dict[str, Any] = {
+    "has_bfloat16_conversions": False,
+    "has_subgroup_2d_block_io": False,
+    "has_subgroup_matrix_multiply_accumulate": False,
+    "has_subgroup_matrix_multiply_accumulate_tensor_float32": False,
+}
 
 fitted = B580
 
 
+def named(name: str) -> Card:
+    if name not in CARDS:
+        raise ValueError(f"The simulator has no card called {name!r}. It has {', '.join(CARDS)}.")
+    return CARDS[name]
+
+
 def fit(card: Card) -> None:
-    """Swaps both GPUs for `card`, in this process and its forks."""
+    """Swaps both GPUs for `card`, in this process and in those that it starts."""
+    from sglang_xpu import device  # imports torch, which `simulate` itself does without
+
     global fitted
     fitted = card
+    os.environ[VARIABLE] = {known.device_id: name for name, known in CARDS.items()}[card.device_id]
+    device.replan()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Triton launches: checked as Intel's launcher checks them, then interpreted in place, or recorded in a graph."""
 
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -35,7 +36,7 @@ class Driver:
     )
 
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget("xpu", torch.xpu.get_device_capability(), 32)
+        return GPUTarget("xpu", dataclasses.asdict(cards.fitted), 32)
 
     def get_current_device(self) -> int:
         return cards.selected.index

@@ -23,7 +23,15 @@ def _index(device: Any = None) -> int:
 
 
 def _properties(device: Any = None) -> cards.Card:
-    return dataclasses.replace(cards.fitted, uuid=f"00000000-0000-0000-0000-{_index(device):012}")
+    uuid = f"00000000-0000-0000-0000-{_index(device):012}"
+    return dataclasses.replace(cards.fitted, uuid=uuid, **cards.WITHOUT_OCLOC)
+
+
+def _memory_info(device: Any = None) -> tuple[int, int]:
+    card = _properties(device)
+    if card.is_integrated_gpu:
+        raise RuntimeError(f"The device ({card.name}) doesn't support querying the available free memory.")
+    return card.total_memory, card.total_memory
 
 
 def _exchange_device(device: Any) -> int:
@@ -88,7 +96,7 @@ _XPU = {
     "get_device_properties": _properties,
     "get_device_name": lambda device=None: _properties(device).name,
     "get_device_capability": lambda device=None: dataclasses.asdict(_properties(device)),
-    "mem_get_info": lambda device=None: (_properties(device).total_memory,) * 2,
+    "mem_get_info": _memory_info,
     "is_bf16_supported": _always(True),
     "init": _always(None),
     "manual_seed": _always(None),  # the cards draw from the host's generator

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from sglang_xpu import simulator
 from tests.harness import plain_environment
 
 pytestmark = pytest.mark.simulator
@@ -13,7 +14,7 @@ import multiprocessing, sys
 
 def look():
     import torch
-    print(torch.ones(1, device="xpu:1").device, flush=True)
+    print(torch.ones(1, device="xpu:1").device, torch.xpu.get_device_name(), flush=True)
 
 if __name__ == "__main__":
     print(sys.argv[1:], "torch" in sys.modules, flush=True)
@@ -31,8 +32,8 @@ def simulate(*command, env=None):
 
 def test_a_command_keeps_its_arguments_and_status_and_its_children_are_simulated(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    done = simulate(sys.executable, tmp_path / "program.py", "--help", "--", "two words")
-    assert done.stdout.splitlines() == ["['--help', '--', 'two words'] False", "xpu:1"]
+    done = simulate("--card", "A770", sys.executable, tmp_path / "program.py", "--card", "--", "two words")
+    assert done.stdout.splitlines() == ["['--card', '--', 'two words'] False", f"xpu:1 {simulator.A770.name}"]
     assert done.returncode == 7
     assert done.stderr.count("SIMULATING") == 1
 
@@ -49,6 +50,9 @@ def test_a_missing_program_is_named():
     assert done.returncode == 127 and "cannot run 'no-such-program'" in done.stderr
 
 
-def test_no_command_is_a_usage_error():
-    done = simulate()
-    assert done.returncode != 0 and "COMMAND" in done.stderr and "Traceback" not in done.stderr
+@pytest.mark.parametrize(
+    ("command", "message"), [((), "COMMAND"), (("",), "COMMAND: it is empty"), (("--card", "b50", "true"), "max1100")]
+)
+def test_a_usage_error_names_its_cause(command, message):
+    done = simulate(*command)
+    assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
