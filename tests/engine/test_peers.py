@@ -34,9 +34,9 @@ CASES = {
     "gdn.prefill": [case(gdn.cases.prefill, HALF, lengths=(20,), **LAYER)],
     "conv.decode": [case(conv.cases.decode, HALF, slots=2, channels=32)],
     "conv.prefill": [case(conv.cases.prefill, HALF, lengths=(9,), channels=32)],
-    "expert_lora.align": [case(expert_lora.build_align, HALF, slots=2, **EXPERTS)],
+    "expert_lora.align": [case(expert_lora.cases.build_align, HALF, slots=2, **EXPERTS)],
     "expert_lora.add": [
-        case(expert_lora.build_add, HALF, ranks=(16, 16), inputs=64, outputs=64, down=down, **EXPERTS)
+        case(expert_lora.cases.build_add, HALF, ranks=(16, 16), inputs=64, outputs=64, down=down, **EXPERTS)
         for down in (False, True)
     ],
 }

@@ -138,15 +138,43 @@ def test_the_switch_turns_all_of_it_off(runtime):
     assert runtime(back_end) == ("sglang_xpu.integration.diffusion.features.attention.backend", True)
 
 
-def test_a_changed_seam_stops_the_launch(runtime):
-    def with_another_sglang():
-        from sglang.multimodal_gen.runtime.models.dits import minimax_h3
+def _launching_h3_after_a_change_to(target):
+    """What is logged, and whether the fusions and the attention back end are in place."""
+    import io
+    import logging
+    import pkgutil
+    from types import SimpleNamespace
 
-        minimax_h3._modulate_gate = lambda x, gate: x
-        back_end()
+    from sglang.multimodal_gen.configs.pipeline_configs.minimax_h3 import MiniMaxH3PipelineConfig
 
-    with pytest.raises(EngineError, match=r"(?s)SystemExit.*_modulate_gate: it takes \(x, gate\), not"):
-        runtime(with_another_sglang)
+    from sglang_xpu.integration.diffusion.features import startup
+
+    owner, _, name = f"sglang.multimodal_gen.runtime.{target}".rpartition(".")
+    setattr(pkgutil.resolve_name(owner), name, lambda x, gate: x)
+    logging.getLogger("sglang_xpu").addHandler(logging.StreamHandler(log := io.StringIO()))
+    module, fused = back_end()
+    startup._require(None, SimpleNamespace(pipeline_config=object()))  # another model
+    quiet = log.getvalue()
+    startup._require(None, SimpleNamespace(pipeline_config=MiniMaxH3PipelineConfig()))
+    return log.getvalue().removeprefix(quiet), fused, module.startswith("sglang_xpu.")
+
+
+def test_a_changed_fusion_steps_aside_with_a_warning(runtime):
+    log, fused, attention = runtime(_launching_h3_after_a_change_to, "models.dits.minimax_h3._modulate_gate")
+    assert "without our fusions" in log and "_modulate_gate: it takes (x, gate), not" in log
+    assert attention and not fused
+
+
+@pytest.mark.parametrize(
+    ("target", "stopped"),
+    [
+        ("models.vaes.minimax_h3_video_vae.vae_vit._cuda_autocast_disabled", "RuntimeError.*cannot serve MiniMaxH3"),
+        ("managers.memory_managers.use_dtype_copies._move_original", "SystemExit.*cannot serve any model"),
+    ],
+)
+def test_a_changed_seam_stops_the_launches_that_need_it(runtime, target, stopped):
+    with pytest.raises(EngineError, match=rf"(?s){stopped}.*: it takes \(x, gate\), not"):
+        runtime(_launching_h3_after_a_change_to, target)
 
 
 def test_the_layers_of_an_encoder(runtime):

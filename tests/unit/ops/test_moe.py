@@ -44,7 +44,7 @@ def test_rows_that_are_not_finite_still_name_distinct_experts(provider, device, 
     [("bmg", 3, ["add_by_pair"]), ("bmg", 12, ["group_pairs", "add_by_block"]), ("dg2", 12, ["add_by_pair"])],
 )
 def test_only_a_long_batch_on_matrix_units_is_sorted(chip, tokens, kernels):
-    inputs = expert_lora.build_add(Maker("meta", torch.float16), tokens, 2, 3, ranks=(8,), inputs=32, outputs=32)
+    inputs = expert_lora.cases.build_add(Maker("meta", torch.float16), tokens, 2, 3, ranks=(8,), inputs=32, outputs=32)
     launched = []
     with devices.assume(devices.CHIPS[chip]), intercept(lambda launch: launched.append(launch.kernel.name)):
         ADD.triton(**inputs)
@@ -56,7 +56,7 @@ def test_only_a_long_batch_on_matrix_units_is_sorted(chip, tokens, kernels):
 def test_a_pair_without_adapter_or_expert_keeps_its_bits(provider, device, tokens):
     """Its input and its routing weight may be anything, as may the slots that the batch does not use."""
     sizes = {"ranks": (8, 8), "inputs": 24, "outputs": 24, "down": True, "strays": True}
-    inputs = expert_lora.build_add(Maker(device, torch.float16), tokens, 2, 3, **sizes)
+    inputs = expert_lora.cases.build_add(Maker(device, torch.float16), tokens, 2, 3, **sizes)
     inputs["token_slots"].masked_fill_(inputs["token_slots"] == 0, -1)
     idle = (inputs["token_slots"][:, None] < 0) | (inputs["routes"] < 0) | (inputs["routes"] == 3)
     inputs["x"][idle.flatten()] = inputs["weights"][idle] = inputs["a"][0] = inputs["b"][0] = torch.nan
@@ -74,7 +74,9 @@ def test_a_pair_without_adapter_or_expert_keeps_its_bits(provider, device, token
 def test_pools_of_any_rank(provider, device, tokens, ranks):
     sizes = {"tokens": tokens, "top_k": 4, "experts": 16, "ranks": ranks, "inputs": 520, "outputs": 200}
     for down in False, True:
-        compare(ADD, case(expert_lora.build_add, torch.bfloat16, down=down, **sizes), getattr(ADD, provider), device)
+        compare(
+            ADD, case(expert_lora.cases.build_add, torch.bfloat16, down=down, **sizes), getattr(ADD, provider), device
+        )
 
 
 @pytest.mark.gpu
@@ -82,7 +84,7 @@ def test_pools_of_any_rank(provider, device, tokens, ranks):
 def test_offsets_past_two_to_the_31(device, chip):
     tokens, top_k, width = 132_000, 8, 2048
     make = Maker(device, torch.float16)
-    inputs = expert_lora.build_add(make, 2, top_k, 4, ranks=(16,), inputs=16, outputs=width, down=True)
+    inputs = expert_lora.cases.build_add(make, 2, top_k, 4, ranks=(16,), inputs=16, outputs=width, down=True)
     inputs["token_slots"].zero_()
     long = {
         key: inputs[key].repeat(tokens // 2, *[1] * (inputs[key].dim() - 1))

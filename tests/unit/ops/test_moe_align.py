@@ -45,13 +45,15 @@ def batches(draw):
 
 @given(batch=batches())
 def test_the_plain_align_equals_a_loop(provider, device, batch):
-    check_with("moe.align", provider, device, moe.build_align, batch[0], routes=batch[1])
+    check_with("moe.align", provider, device, moe.cases.build_align, batch[0], routes=batch[1])
 
 
 @given(batch=batches())
 def test_the_lora_align_equals_a_loop(provider, device, batch):
     sizes, routes, slots = batch[0] | {"slots": 2}, *batch[1:]
-    check_with("expert_lora.align", provider, device, expert_lora.build_align, sizes, routes=routes, token_slots=slots)
+    check_with(
+        "expert_lora.align", provider, device, expert_lora.cases.build_align, sizes, routes=routes, token_slots=slots
+    )
 
 
 @given(
@@ -60,19 +62,26 @@ def test_the_lora_align_equals_a_loop(provider, device, batch):
     spare=st.integers(0, 3),
 )
 def test_the_token_map_equals_a_loop(provider, device, lengths, ranks, spare):
-    build = expert_lora.build_token_slots
+    build = expert_lora.cases.build_token_slots
     check("expert_lora.token_slots", provider, device, build, lengths=lengths, ranks=ranks, spare=spare)
 
 
 def test_the_token_map_takes_more_requests_than_a_program_has_lanes(provider, device):
     lengths = [1] * 600
-    check("expert_lora.token_slots", provider, device, expert_lora.build_token_slots, lengths=lengths, ranks=(0, 4, 4))
+    check(
+        "expert_lora.token_slots",
+        provider,
+        device,
+        expert_lora.cases.build_token_slots,
+        lengths=lengths,
+        ranks=(0, 4, 4),
+    )
 
 
 @pytest.mark.parametrize(("slots", "tokens"), [(4, 200), (64, 130)])
 def test_each_adapted_pair_appears_once_in_its_own_block(provider, device, slots, tokens):
     """Every slot is in use, and some tokens have no adapter."""
-    inputs = expert_lora.build_align(Maker(device, torch.float32), tokens, 3, experts=5, slots=slots, block=4)
+    inputs = expert_lora.cases.build_align(Maker(device, torch.float32), tokens, 3, experts=5, slots=slots, block=4)
     rows, owners, totals = (t.tolist() for t in getattr(ops.declared()["expert_lora.align"], provider)(**inputs))
     routes, token_slots = inputs["routes"].flatten().tolist(), inputs["token_slots"].tolist()
     assert set(token_slots) == set(range(-1, slots))
@@ -91,10 +100,12 @@ def test_each_adapted_pair_appears_once_in_its_own_block(provider, device, slots
 def test_no_expert_gets_a_pair_with_an_invalid_id(provider, device, ids, tokens):
     routes = torch.tensor(list(itertools.islice(itertools.cycle(ids), 2 * tokens)), dtype=torch.int32).view(-1, 2)
     sizes = {"tokens": tokens, "top_k": 2, "experts": 7, "block": 16}
-    check_with("moe.align", provider, device, moe.build_align, sizes, routes=routes)
-    check_with("expert_lora.align", provider, device, expert_lora.build_align, sizes | {"slots": 1}, routes=routes)
+    check_with("moe.align", provider, device, moe.cases.build_align, sizes, routes=routes)
+    check_with(
+        "expert_lora.align", provider, device, expert_lora.cases.build_align, sizes | {"slots": 1}, routes=routes
+    )
 
-    inputs = moe.build_align(Maker(device, torch.float32), **sizes) | {"routes": routes.to(device)}
+    inputs = moe.cases.build_align(Maker(device, torch.float32), **sizes) | {"routes": routes.to(device)}
     getattr(ops.declared()["moe.align"], provider)(**inputs)
     owners, flat = inputs["owners"].tolist(), routes.flatten().tolist()
     computed = {pair for cell, pair in enumerate(inputs["rows"].tolist()) if owners[cell // 16] >= 0} - {len(flat)}
@@ -107,8 +118,8 @@ def test_no_expert_gets_a_pair_with_an_invalid_id(provider, device, ids, tokens)
 )
 def test_any_number_of_experts(provider, device, experts, tokens):
     sizes = {"tokens": tokens, "top_k": 2, "experts": experts, "block": 4}
-    check("moe.align", provider, device, moe.build_align, **sizes)
-    check("expert_lora.align", provider, device, expert_lora.build_align, slots=1, **sizes)
+    check("moe.align", provider, device, moe.cases.build_align, **sizes)
+    check("expert_lora.align", provider, device, expert_lora.cases.build_align, slots=1, **sizes)
 
 
 @pytest.mark.gpu
@@ -117,8 +128,8 @@ def test_any_number_of_experts(provider, device, experts, tokens):
 )
 def test_the_largest_sizes(provider, device, tokens, experts, slots):
     sizes = {"tokens": tokens, "top_k": 8, "experts": experts, "block": 64, "strays": True}
-    check("moe.align", provider, device, moe.build_align, **sizes)
-    check("expert_lora.align", provider, device, expert_lora.build_align, slots=slots, **sizes)
+    check("moe.align", provider, device, moe.cases.build_align, **sizes)
+    check("expert_lora.align", provider, device, expert_lora.cases.build_align, slots=slots, **sizes)
 
 
 @pytest.mark.parametrize("tokens", [6, 270])
@@ -126,8 +137,8 @@ def test_a_graph_follows_its_inputs(provider, device, tokens):
     """Capture would fail on any copy to the host."""
     module, declared = getattr(torch, device), ops.declared()
     make = Maker(device, torch.float32)
-    mapping = expert_lora.build_token_slots(make, (tokens // 3,) * 3, ranks=(0, 0, 0))
-    plain = moe.build_align(make, tokens, 2, experts=5, block=4)
+    mapping = expert_lora.cases.build_token_slots(make, (tokens // 3,) * 3, ranks=(0, 0, 0))
+    plain = moe.cases.build_align(make, tokens, 2, experts=5, block=4)
 
     def step(kind, mapping, plain):
         getattr(declared["expert_lora.token_slots"], kind)(**mapping)
@@ -141,7 +152,7 @@ def test_a_graph_follows_its_inputs(provider, device, tokens):
         outputs = step(provider, mapping, plain)
     for ranks in (8, 8, 8), (0, 8, 0):
         mapping["ranks"].copy_(torch.tensor(ranks))
-        plain["routes"].copy_(moe.random_routes(make, tokens, 2, 5, strays=True))
+        plain["routes"].copy_(moe.cases.random_routes(make, tokens, 2, 5, strays=True))
         graph.replay()
         on_host = ({k: v.cpu() if torch.is_tensor(v) else v for k, v in part.items()} for part in (mapping, plain))
         assert [t.tolist() for t in outputs] == [t.tolist() for t in step("reference", *on_host)]

@@ -14,7 +14,7 @@ from sglang_xpu.ops.core.cases import Maker
 @pytest.mark.parametrize("neox", [True, False])
 @pytest.mark.parametrize(("size", "rotary"), [(192, 64), (80, 80), (96, 96), (6, 4)])
 def test_the_rotated_part_is_transformers_and_the_rest_is_untouched(size, rotary, neox, provider, device):
-    args = rope.build(Maker(device, torch.float32), 7, (4, 2), size, rotary, neox, split=True)
+    args = rope.cases.build(Maker(device, torch.float32), 7, (4, 2), size, rotary, neox, split=True)
     before = {name: args[name].cpu() for name in "qk"}
     getattr(OP, provider)(**args)
 
@@ -30,11 +30,11 @@ def test_the_rotated_part_is_transformers_and_the_rest_is_untouched(size, rotary
 def test_q_and_k_take_one_launch(device):
     launches = []
     with launch.intercept(launches.append):
-        OP.triton(**rope.build(Maker(device, torch.float16), 300, (8, 2), 64, 64, True))
+        OP.triton(**rope.cases.build(Maker(device, torch.float16), 300, (8, 2), 64, 64, True))
     assert len(launches) == 1
 
 
 def test_a_head_that_is_not_contiguous_is_refused(device):
-    args = rope.build(Maker(device, torch.float32), 2, (1, 1), 8, 4, True)
+    args = rope.cases.build(Maker(device, torch.float32), 2, (1, 1), 8, 4, True)
     with pytest.raises(ValueError, match="contiguous"):
         OP.triton(**args | {"q": args["q"][:, ::2]})
