@@ -80,7 +80,7 @@ def test_the_user_s_back_end_is_kept(route, given, backend):
     ("options", "message"),
     [
         (LORA | {"lora_backend": "triton_v2"}, "triton_v2 runs only on CUDA"),
-        ({"attention_backend": "intel_xpu"}, "--attention-backend intel_xpu needs sgl_kernel"),
+        ({"attention_backend": "intel_xpu"}, "--attention-backend intel_xpu needs Intel's sgl_kernel"),
         ({"dwdp_size": 2, "tp_size": 2}, "--dwdp-size 2 runs only on CUDA"),
         ({"dwdp_size": 4}, "--dwdp-size 4 runs only on CUDA"),
     ],

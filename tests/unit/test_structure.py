@@ -9,7 +9,7 @@ import sglang_xpu
 from sglang_xpu import discovery, ops
 
 ROOT = Path(sglang_xpu.__file__).parent
-BASE = {"__version__", "settings", "device", "discovery"}
+BASE = {"__version__", "settings", "device", "discovery", "wheel"}
 MAY_IMPORT = {
     "ops": BASE,
     "simulator": BASE,

@@ -46,4 +46,4 @@ def _records(unit: Unit) -> Iterator[dict[str, Any]]:
 
 
 def sgl_kernel() -> str:
-    return "the stand-in" if stand_in.installed() else "Intel's wheel"
+    return stand_in.description()

@@ -6,6 +6,7 @@ from typing import Any
 import sglang
 import torch
 from sglang.srt.platforms.cuda import CudaSRTPlatform
+from sglang.srt.platforms.device_mixin import DeviceCapability
 from sglang.srt.platforms.xpu import XpuSRTPlatform
 
 from sglang_xpu import __version__, settings
@@ -62,12 +63,18 @@ def _summary(server_args: Any) -> str:
             served.setdefault(provider, {})[op.family] = None
     parts = [f"device {settings.device_kind()}", f"LoRA back end {server_args.lora_backend}"]
     if stand_in.installed():
-        parts.append("a stand-in for sgl_kernel")
+        parts.append(stand_in.description())
     return "; ".join(parts + [f"{provider} for {', '.join(families)}" for provider, families in served.items()])
 
 
 class XpuPlatform(Plugin, XpuSRTPlatform):
     """It keeps the XPU's enum: as an out-of-tree platform, SGLang would take none of its XPU branches."""
+
+    def get_device_capability(self, device_id: int = 0) -> DeviceCapability:
+        """SGLang asks Intel's wheel."""
+        if not stand_in.installed():
+            return super().get_device_capability(device_id)
+        return DeviceCapability(*stand_in.ip_version(device_id))
 
 
 class CudaPlatform(Plugin, CudaSRTPlatform):

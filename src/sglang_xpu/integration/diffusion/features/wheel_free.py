@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from sglang_xpu.integration.core import stand_in
 from sglang_xpu.integration.core.feature import Feature
 from sglang_xpu.integration.core.seam import Seam
@@ -18,8 +16,7 @@ def _capability(original: Callable[..., Any], cls: type, device_id: int = 0) -> 
 
     if not stand_in.installed():
         return original(cls, device_id)
-    major, minor = torch.xpu.get_device_properties(device_id).version.split(".")[:2]
-    return DeviceCapability(int(major), int(minor))
+    return DeviceCapability(*stand_in.ip_version(device_id))
 
 
 def _only_with_wheel(original: Callable[..., bool], **tensors: Any) -> bool:

@@ -1,0 +1,34 @@
+"""What is installed under the name `sgl_kernel`, learnt from its files. Importing the wrong build can end a process.
+
+Intel's wheel has that name, and so has the CUDA one that `pip install sglang` brings.
+"""
+
+import importlib.machinery
+import importlib.metadata
+from pathlib import Path
+
+# The IP versions of Battlemage's two chips. On any other, the wheel's `query_device` raises.
+_BATTLEMAGE = ("20.1.", "20.2.")
+
+
+def folder() -> Path | None:
+    spec = importlib.machinery.PathFinder.find_spec("sgl_kernel")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def cuda_build() -> str | None:
+    """Its name and version, if what is installed is built for NVIDIA's GPUs."""
+    if not ((found := folder()) and any(found.glob("sm[0-9]*/common_ops*"))):
+        return None
+    packages = importlib.metadata.distributions(path=[str(found.parent)])
+    names = (f"{each.name} {each.version}" for each in packages if each.name in ("sglang-kernel", "sgl-kernel"))
+    return f"CUDA's {next(names, 'sgl_kernel')}"
+
+
+def may_be_intel_s() -> bool:
+    return folder() is not None and cuda_build() is None
+
+
+def suits(ip_version: str) -> bool:
+    """Whether Intel's wheel has kernels for a GPU whose `torch.xpu` properties give this `version`."""
+    return ip_version.startswith(_BATTLEMAGE)
