@@ -27,6 +27,8 @@ def square(x: tl.tensor, out: tl.tensor, steps: tl.int32, SIZE: tl.constexpr, HO
         tile *= 3
     elif HOW == "float64":
         tile = tile.to(tl.float64) * 0.1
+    elif HOW == "gather":  # through shared memory
+        tile = tl.gather(tile, (at * 7) % SIZE, 0)
     elif HOW == "dot":
         tile = tl.dot(tile, tile, input_precision="ieee")
     elif HOW == "hoard":  # the whole tile stays live across a loop

@@ -4,10 +4,14 @@ from dataclasses import dataclass
 
 from sglang_xpu import device
 from tools.intel import compiler, toolchain
-from tools.intel.compiler import Binary, CompileError
+from tools.intel.compiler import Binary, CompileError, Spirv
 from tools.intel.launches import Use
 
 SPILL_LIMIT = 1000  # Bytes for each hardware thread.
+# What a driver reports for one work-group. The compiler does not know these, so a launch would be the first to fail.
+SHARED_BYTES = {"bmg": 128 << 10, "pvc": 128 << 10, "dg2": 64 << 10}
+WORK_ITEMS = 1024
+WARPS = {"bmg": 64, "pvc": 64, "dg2": 128}  # With 256 registers, a core holds half as many.
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,13 @@ def judge(use: Use) -> Verdict:
             return Verdict(use, failure="uses float64")
         if use.ours and spirv.has_dot and not device.CHIPS[use.chip].matrix_units:
             return Verdict(use, failure="uses tl.dot, and this chip gives it no matrix units")
+        if excess := _past_limits(spirv, use.chip):
+            return Verdict(use, failure=excess)
         binary = compiler.to_binary(spirv, use.chip)
     except CompileError as error:
         return Verdict(use, failure=f"does not compile: {error}")
+    if excess := _past_limits(spirv, use.chip, binary.registers):
+        return Verdict(use, binary, failure=excess)
     if use.ours and spirv.has_dot and not binary.dpas:
         return Verdict(use, binary, failure="gets no DPAS for its tl.dot")
     if use.ours and binary.spilled_bytes > SPILL_LIMIT:
@@ -38,3 +46,12 @@ def judge(use: Use) -> Verdict:
             return Verdict(use, binary, warning=f"{spill}, under a version of the compiler that is not recorded")
         return Verdict(use, binary, failure=spill)
     return Verdict(use, binary)
+
+
+def _past_limits(spirv: Spirv, chip: str, registers: int = 128) -> str | None:
+    if spirv.shared_bytes > SHARED_BYTES[chip]:
+        return f"needs {spirv.shared_bytes:,} bytes of shared memory, and a work-group has {SHARED_BYTES[chip]:,}"
+    most = min(WORK_ITEMS // spirv.warp_size, WARPS[chip] * 128 // registers)
+    if spirv.warps > most:
+        return f"needs {spirv.warps} warps of {spirv.warp_size}, and with {registers} registers a work-group has {most}"
+    return None
