@@ -13,14 +13,17 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from sglang_xpu import device, integration, ops, settings
+from sglang_xpu import device, ops, settings
 from sglang_xpu.cli import Stop, _packages, require_settings
+from sglang_xpu.integration.core import retiled
+from sglang_xpu.integration.features.attention.spec import EXAMPLES
 from sglang_xpu.ops.core.op import family_of
 from sglang_xpu.providers.selfcheck.checker import Checker, Lost
-from sglang_xpu.providers.selfcheck.trial import Entry, Outcome, Suite, Trial, entries, offered
+from sglang_xpu.providers.selfcheck.trial import Outcome, Suite, Trial, offered
 
 FORMAT = 1
 ATTENTION = "sglang_attention"
+ATTENTION_CHECKS = "sglang_xpu.integration.features.attention.checks"
 
 Row = dict[str, Any]
 
@@ -45,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
     wanted = set(args.ops or known)
     rows = list(_run("ops", functools.partial(offered, specs, edges=True), wanted)) if wanted - {ATTENTION} else []
     if ATTENTION in wanted:
-        rows += _run(ATTENTION, functools.partial(_attention, list(models)), None)
+        layers = tuple(EXAMPLES[model] for model in models if model in EXAMPLES)
+        rows += _run(ATTENTION, functools.partial(retiled.suite, [ATTENTION_CHECKS], layers, edges=True), None)
     report = {
         "format": FORMAT,
         "ok": not any(row["failure"] for row in rows),
@@ -56,18 +60,6 @@ def run(args: argparse.Namespace) -> int:
     }
     print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
     return 0 if report["ok"] else 1
-
-
-def _attention(models: list[str]) -> Iterator[Entry]:
-    """Runs in the checking process, which alone imports SGLang."""
-    if why := integration.why_inactive():
-        raise RuntimeError(why)
-    integration.register()
-    from sglang_xpu.integration.features.attention.checks import OPS
-    from sglang_xpu.integration.features.attention.spec import EXAMPLES
-
-    specs = tuple(EXAMPLES[model] for model in models if model in EXAMPLES)
-    return (entry for op in OPS for entry in entries(op, "sglang", op.triton, specs, edges=True))
 
 
 def _run(name: str, suite: Suite, wanted: set[str] | None) -> Iterator[Row]:

@@ -64,6 +64,10 @@ def reject(op: str, provider: str, why: str) -> None:
     device.replan()
 
 
+def is_rejected(op: str, provider: str) -> bool:
+    return (op, provider) in registry().rejected
+
+
 def fit(name: str, specs: Specs) -> None:
     """Takes our kernels for an op off the table if they decline one of these layers."""
     op = ops.declared()[name]

@@ -9,14 +9,14 @@ import torch
 import triton
 
 import sglang_xpu
-from sglang_xpu import device, ops, providers
+from sglang_xpu import device, providers
 from sglang_xpu.ops.core import tiles
 
 
 def current() -> dict[str, Any]:
-    """The kernels' source is among them, because an install from git keeps its version."""
+    """Our source is among them, because an install from git keeps its version."""
     gpu, source = device.current(), hashlib.sha256()
-    for path in sorted(Path(ops.__file__).parent.rglob("*.py")):
+    for path in sorted(Path(sglang_xpu.__file__).parent.rglob("*.py")):
         source.update(path.read_bytes())
     return {
         "device": f"{gpu.name} ({gpu.chip})",
@@ -30,6 +30,6 @@ def current() -> dict[str, Any]:
     }
 
 
-def key() -> str:
-    """A short name for the current circumstances."""
-    return hashlib.sha256(json.dumps(current(), sort_keys=True).encode()).hexdigest()[:16]
+def key(circumstances: dict[str, Any]) -> str:
+    """A short name for them."""
+    return hashlib.sha256(json.dumps(circumstances, sort_keys=True).encode()).hexdigest()[:16]

@@ -51,7 +51,7 @@ def prefer_fastest(name: str, specs: Specs) -> bool:
     if len(runnable) < 2 or providers.by_hand(name) or providers.preferred(name) == before or device.interpreted():
         return False
     case = op.timed_cases(specs)[0]
-    path = settings.cache_dir() / f"fastest-{name}-{circumstances.key()}.json"
+    path = settings.cache_dir() / f"fastest-{name}-{circumstances.key(circumstances.current())}.json"
     winners = store.read_or_warn(path, FORMAT, parse, "The providers are timed again.") or {}
     if winners.get(case.name) not in runnable:
         result = run(op, [case])

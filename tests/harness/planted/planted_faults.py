@@ -28,8 +28,31 @@ def sabotage(x: tl.tensor, FAULT: tl.constexpr):
         tl.static_assert(FAULT != "uncompilable", "planted")
 
 
+MACHINE = {  # as Intel's Triton and torch word them
+    "no_compiler": "Failed to find C++ compiler. Please specify via CXX environment variable.",
+    "no_memory": "level_zero backend failed with error: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)",
+}
+
+
+def _wrong_at_our_tiles():
+    """SGLang's attention and expert kernels, as a compiler might spoil them at some tiles and not at others."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    plain = InterpretedFunction.run
+
+    def run(kernel, *args, grid, warmup, **kwargs):
+        plain(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        for name, output, warps in ("_fwd_kernel", 3, 16), ("fused_moe_kernel", 5, 8):
+            if kernel.fn.__name__ == name and kwargs.get("num_warps") == warps:
+                args[output].zero_()
+
+    InterpretedFunction.run = run
+
+
 def _broken(op, fault):
     def run(*args, **kwargs):
+        if fault in MACHINE:
+            raise RuntimeError(MACHINE[fault])
         result = op.triton(*args, **kwargs)
         given = inspect.signature(op.triton).bind(*args, **kwargs).arguments
         written = result if result is not None else next(given[name] for name in ("out", "q", "x") if name in given)
@@ -54,6 +77,8 @@ def _lose_direct_launches():
 for name, _, fault in (item.partition("=") for item in os.environ["PLANTED_FAULTS"].split(",") if item):
     if name == "launcher":
         _lose_direct_launches()
+    elif name == "tiles":
+        _wrong_at_our_tiles()
     else:
         op = ops.declared()[name]
         side = "torch" if fault == "wrong_in_torch" else "triton"

@@ -108,3 +108,11 @@ def test_a_child_that_cannot_start_leaves_torch_serving_and_nothing_saved(start,
     assert outcome.served == {"rope": "torch"} and len(outcome.warnings) == 1
     assert "could not start" in outcome.warnings[0] and "next start checks again" in outcome.warnings[0]
     assert not list(tmp_path.rglob("selfcheck-*"))
+
+
+@pytest.mark.parametrize("fault", ["no_compiler", pytest.param("no_memory", marks=pytest.mark.full)])
+def test_a_fault_of_the_machine_is_not_saved_as_the_kernel_s(start, fault):
+    broken = start(f"rope={fault}", ["rope"])
+    assert broken.served == {"rope": "torch"} and "the next start checks again" in broken.warnings[0]
+    mended = start("", ["rope"])
+    assert mended.served == {"rope": "triton"} and not mended.warnings

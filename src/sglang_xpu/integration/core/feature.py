@@ -7,11 +7,11 @@ SEAMS                      its `Seam` records
 resolve_arguments(launch)  assigns defaults and refuses what cannot be served, once, in the launcher
 read_specs(layers)         the specs of the layers that it serves
 
-Three module names are special, and a server does not import the last two:
+Three module names are special. The last two are imported only when they are needed:
 
 stand_in  the `sgl_kernel` names that it supplies, in `__all__`, and the ops behind them, in `OPS`
 peers     `peers()`: SGLang's kernels, for `bench` to time beside ours
-checks    `OPS`: SGLang's kernels as our seams launch them, for `verify` to compare with a reference
+checks    `OPS`: SGLang's kernels as our seams launch them, for the self-check and `verify`. See `retiled`.
 """
 
 import functools

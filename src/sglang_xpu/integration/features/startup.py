@@ -3,6 +3,7 @@
 from typing import Any
 
 from sglang_xpu import ops
+from sglang_xpu.integration.core import retiled
 from sglang_xpu.integration.core.feature import Feature, Launch
 from sglang_xpu.integration.core.seam import Seam
 from sglang_xpu.providers import selfcheck, tuned, warm_up
@@ -20,6 +21,7 @@ def _check(result: None, runner: Any) -> None:
     if not runner.is_draft_worker:  # a draft shares its process, and so its tiles, with a model that is already checked
         tuned.apply(specs)
     selfcheck.ensure(specs, ops.declared())
+    retiled.ensure(specs)
     warm_up.load_kernels(specs)
 
 

@@ -31,14 +31,14 @@ class Checker:
         self._suite = suite
         self._child: subprocess.Popen[bytes] | None = None
         self._trials: list[Trial] = []
-        self._unable: str | None = None
+        self.unable: str | None = None  # why no child can start
 
     def trials(self) -> list[Trial]:
         """What the suite holds. Raises `Lost` if the child cannot start."""
-        if self._child is None and self._unable is None:
+        if self._child is None and self.unable is None:
             self._start()
-        if self._unable:
-            raise Lost(self._unable, lasting=False)
+        if self.unable:
+            raise Lost(self.unable, lasting=False)
         return self._trials
 
     def check(self, trial: Trial) -> Outcome:
@@ -72,7 +72,7 @@ class Checker:
         except (Lost, OSError) as error:
             answer = str(error)
         if isinstance(answer, str):
-            self._unable = f"the checking process could not start: {answer}"
+            self.unable = f"the checking process could not start: {answer}"
             self.close()
         else:
             self._trials = answer

@@ -6,9 +6,9 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 
-import torch
+from triton.errors import TritonError
 
-from sglang_xpu import device, settings
+from sglang_xpu import device, providers, settings
 from sglang_xpu.ops.core import launch, tiles
 from sglang_xpu.ops.core.cases import Maker
 from sglang_xpu.ops.core.compare import compare
@@ -26,6 +26,7 @@ def main(parent: Connection) -> None:
         device.module().set_device(gpu)
         tiles.adopt(tuned)
         device.touch()
+        providers.registry()  # as in the server, other packages' providers load before any kernel runs
         for entry in suite():
             entries.setdefault(entry.trial, []).append(entry)
     except Exception as error:
@@ -51,11 +52,16 @@ def _attempt(entries: list[Entry], ordinary: bool) -> Outcome:
             errors.append(compare(op, case, run, where))
     except Mismatch as error:
         return Outcome(f"it is wrong: {error}")
-    except (torch.OutOfMemoryError, MemoryError, OSError) as error:
-        return Outcome(f"it could not be checked: {brief(error)}", lasting=False)
     except Exception as error:
-        return Outcome(f"it raised {brief(error)}")
+        if _is_the_kernel_s(error):
+            return Outcome(f"it raised {brief(error)}")
+        return Outcome(f"it could not be checked: {brief(error)}", lasting=False)
     return Outcome(error=max(errors))
+
+
+def _is_the_kernel_s(error: BaseException) -> bool:
+    """Only Triton's own errors surely are. A missing compiler and exhausted memory both come as a RuntimeError."""
+    return isinstance(error, TritonError) and not isinstance(error.__cause__, MemoryError | OSError | RuntimeError)
 
 
 if __name__ == "__main__":

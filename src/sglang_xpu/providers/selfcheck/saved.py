@@ -13,9 +13,9 @@ Failures = dict[Trial, str | None]  # None for a pass
 
 
 class Saved:
-    def __init__(self) -> None:
-        self._circumstances = circumstances.current()
-        self.path = settings.cache_dir() / f"selfcheck-{circumstances.key()}.json"
+    def __init__(self, sglang: str = "") -> None:
+        self._circumstances = circumstances.current() | ({"sglang": sglang} if sglang else {})
+        self.path = settings.cache_dir() / f"selfcheck-{circumstances.key(self._circumstances)}.json"
 
     def read(self) -> Failures:
         return store.read_or_warn(self.path, FORMAT, parse, "The kernels are checked again.") or {}

@@ -1,4 +1,4 @@
-"""SGLang's own prefill and decode attention, declared as ops so that `verify` and the Intel compile can walk them.
+"""SGLang's own prefill and decode attention, declared as ops for the self-check, `verify` and the Intel compile.
 
 No provider serves these: SGLang calls its kernels itself, at the tiles that `tiles` gives them.
 """

@@ -3,14 +3,16 @@
 The rows were chosen by what Intel's compiler makes of them, not by timing. docs/intel-compiler.md has the figures.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from sglang.kernels.ops.attention import decode_attention
 from torch import Tensor
 
 from sglang_xpu import device, providers, settings
+from sglang_xpu.integration.core import retiled
 from sglang_xpu.integration.core.seam import Seam
+from sglang_xpu.integration.features.attention.spec import CachedAttention
 from sglang_xpu.ops.core.tiles import cdiv, next_power_of_2
 
 Table = dict[tuple[bool, int], dict[str, int]]  # by whether the device has matrix units, and the largest head size
@@ -41,16 +43,16 @@ DECODE: Table = {
 
 
 @device.planned
-def _key(head_size: int) -> tuple[bool, int] | None:
+def _key(op: str, head_size: int) -> tuple[bool, int] | None:
     here = device.current()
-    if here.chip == "cuda" or providers.by_hand("attention") == "sglang":
+    if here.chip == "cuda" or providers.by_hand("attention") == "sglang" or not retiled.allowed(op):
         return None
     return here.matrix_units, max(next_power_of_2(head_size), 64)
 
 
 def _row(table: Table, head_size: int) -> dict[str, int]:
     """Empty where SGLang's tiles stay."""
-    key = _key(head_size)
+    key = _key("sglang_attention.prefill" if table is PREFILL else "sglang_attention.decode", head_size)
     return dict(table.get(key, {})) if key else {}
 
 
@@ -124,3 +126,13 @@ SEAMS = (
         until=_UNTIL,
     ),
 )
+
+
+def read_specs(layers: Any) -> Iterator[CachedAttention]:
+    from sglang.srt.layers.radix_attention import RadixAttention  # the checking process has no use for these
+    from sglang.srt.runtime_context import attention_backends
+
+    if "triton" in attention_backends():
+        for layer in layers.of(RadixAttention):
+            if _row(PREFILL, layer.head_dim):
+                yield CachedAttention(layers.dtype, layer.tp_q_head_num, layer.tp_k_head_num, layer.head_dim)

@@ -1,13 +1,17 @@
 """Reads the routers and experts of a model."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config as configs
 from sglang.srt.layers.moe.topk import TopK
+from sglang.srt.layers.moe.utils import get_moe_runner_backend
 
 from sglang_xpu.integration.core.layers import Layers, children
+from sglang_xpu.integration.features.moe.spec import ExpertProduct
 from sglang_xpu.ops.activation.spec import Activation
 from sglang_xpu.ops.core.spec import Spec
 from sglang_xpu.ops.moe.spec import Experts, Router
@@ -17,6 +21,7 @@ MOST_CHOICES, MOST_EXPERTS = 8, 256
 
 
 def read_specs(layers: Layers) -> Iterator[Spec]:
+    yield from _retiled(layers)
     for block, experts in layers.with_parents(FusedMoE):
         inner = experts.intermediate_size_per_partition
         yield Experts(layers.dtype, experts.num_experts, experts.top_k, experts.hidden_size, inner)
@@ -35,3 +40,17 @@ def _routers(dtype: torch.dtype, experts: int, routing: Any) -> Iterator[Router]
     elif routing.use_grouped_topk and routing.correction_bias is not None and routing.num_expert_group == 1:
         for logits in dtype, torch.float32:  # some of these models compute their logits in float32
             yield Router(logits, experts, routing.top_k, "sigmoid+bias", bool(routing.renormalize))
+
+
+def _retiled(layers: Layers) -> Iterator[ExpertProduct]:
+    """For a decode step and for a prefill, where our tiles differ from SGLang's."""
+    if layers.dtype == torch.float32 or layers.config.quantization or not get_moe_runner_backend().is_triton():
+        return
+    for moe in layers.of(FusedMoE):
+        hidden, inner = moe.hidden_size, moe.intermediate_size_per_partition
+        for tokens in 1, moe.num_experts + 1:
+            problem = tokens, moe.num_experts, inner, hidden, moe.top_k, None, False
+            ours = configs.get_default_config(*problem)
+            if ours != inspect.unwrap(configs.get_default_config)(*problem):
+                yield ExpertProduct(layers.dtype, moe.top_k, hidden, 2 * inner, False, tuple(ours.items()))
+                yield ExpertProduct(layers.dtype, moe.top_k, inner, hidden, True, tuple(ours.items()))

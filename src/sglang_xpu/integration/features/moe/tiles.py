@@ -3,6 +3,7 @@
 from typing import Any
 
 from sglang_xpu import device
+from sglang_xpu.integration.core import retiled
 from sglang_xpu.integration.core.seam import Seam
 
 
@@ -11,7 +12,7 @@ def retile(
 ) -> dict[str, int]:
     """`dtype` is None for unquantised 16-bit weights. A tuned file of SGLang's for the card never comes here."""
     here, long = device.current(), config["BLOCK_SIZE_M"] > 16
-    if dtype is not None or here.chip == "cuda":
+    if dtype is not None or here.chip == "cuda" or not retiled.allowed("sglang_experts"):
         return config
     if here.matrix_units:
         return {"num_warps": 8} | config if long else config

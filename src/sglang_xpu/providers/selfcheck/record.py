@@ -1,0 +1,63 @@
+"""The outcome of each trial: saved by an earlier start, or found now in a child process."""
+
+import logging
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sglang_xpu import settings
+from sglang_xpu.providers.selfcheck.checker import Checker
+from sglang_xpu.providers.selfcheck.saved import Failures, Saved
+from sglang_xpu.providers.selfcheck.trial import Suite, Trial
+
+logger = logging.getLogger(__name__)
+
+
+class Failed(RuntimeError):
+    pass
+
+
+class Failure(NamedTuple):
+    text: str
+    lasting: bool = True  # false where the machine may be to blame, so that it is not saved
+
+
+class Record:
+    def __init__(self, suite: Suite, sglang: str = "") -> None:
+        """`sglang` is its version, for trials that run its code."""
+        self.saved = Saved(sglang)
+        self.known = self.saved.read()
+        self.learnt: Failures = {}
+        self.checker = Checker(suite)
+        self.ran = 0
+        self.ordinary = False  # whether the direct launch has been given up
+
+    def close(self) -> None:
+        self.checker.close()
+        if self.learnt:
+            self.saved.add(self.learnt)
+
+    def first_failure(self, trials: Iterable[Trial]) -> Failure | None:
+        for trial in trials:
+            why, lasting = self.known.get(trial), True
+            if trial not in self.known:
+                if not self.ran:
+                    logger.info("sglang-xpu: checking the kernels on this GPU. Later starts will skip this.")
+                self.ran += 1
+                why, _, lasting = self.checker.check(trial)
+                if lasting:
+                    self.learnt[trial] = why
+            if why:
+                return Failure(why if self.checker.unable else f"{why}, on [{trial.case}]", lasting)
+        return None
+
+    def stop_if_strict(self, subject: str, failure: Failure) -> None:
+        if settings.strict():
+            raise Failed(self._message(subject, failure, "SGLANG_XPU_STRICT stops the launch."))
+
+    def warn(self, subject: str, failure: Failure, remedy: str) -> None:
+        logger.warning("%s", self._message(subject, failure, remedy))
+
+    def _message(self, subject: str, failure: Failure, remedy: str) -> str:
+        again = f"to check again, delete {self.saved.path}" if failure.lasting else "the next start checks again"
+        advice = f"`sglang-xpu doctor` looks for a cause; {again}."
+        return f"sglang-xpu: {subject} failed the self-check: {failure.text}. {remedy} {advice}"

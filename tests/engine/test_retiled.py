@@ -1,0 +1,16 @@
+"""SGLang's kernels that run at our tiles are self-checked, and get SGLang's tiles back if they fail."""
+
+import pytest
+
+from tests.harness import faults, moe_models, reference, serve
+
+pytestmark = pytest.mark.simulator
+
+
+def test_kernels_that_are_wrong_at_our_tiles_run_at_sglang_s(tmp_path):
+    env = faults.environment("tiles", tmp_path) | {"SGLANG_XPU_PROVIDER": "torch"}
+    with serve(moe_models.qwen3_moe(num_hidden_layers=1), dtype="float16", setup=faults.plant, env=env) as engine:
+        assert engine.compare([None], [reference.prompt(20)]).error < 0.04
+        for op in "sglang_attention.prefill", "sglang_experts":
+            assert f"{op} at our tiles failed the self-check: it is wrong" in engine.log
+        assert "sglang_attention.decode at our tiles" not in engine.log
