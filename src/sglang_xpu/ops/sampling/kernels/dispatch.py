@@ -1,0 +1,69 @@
+"""Launches the kernels. The tiles depend on the vocabulary alone, so a row's sums are the same in any batch."""
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.device import planned
+from sglang_xpu.ops.core.launch import Binding
+from sglang_xpu.ops.core.tiles import Tiles, cdiv, next_power_of_2
+from sglang_xpu.ops.sampling.kernels import race
+
+TILES = Tiles(
+    "sampling",
+    {"BLOCK": 2048, "num_warps": 8},
+    space={"BLOCK": (1024, 2048, 4096), "num_warps": (4, 8, 16, 32)},
+    dg2={"num_warps": 32},
+    cuda={"num_warps": 4},
+)
+
+
+@planned
+def _plan(vocabulary: int) -> tuple[int, int, Binding, Binding, Binding, Binding]:
+    tiles = TILES.pick()
+    tiles["BLOCK"] = min(tiles["BLOCK"], next_power_of_2(max(vocabulary, 32)))
+    blocks = cdiv(vocabulary, tiles["BLOCK"])
+    sizes, span = {"VOCABULARY": vocabulary, "BLOCKS": blocks}, next_power_of_2(max(blocks, 2))
+    return (
+        blocks,
+        race.scratch_size(blocks),
+        race.sampling_scan.bind(**sizes, **tiles),
+        race.sampling_merge.bind(**sizes, SPAN=span, num_warps=min(max(span // 8, 1), 16)),
+        race.sampling_tally.bind(**sizes, **tiles),
+        race.sampling_choose.bind(BLOCKS=blocks, SPAN=span, num_warps=1),
+    )
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """Triton would compile another kernel for an address that is not a multiple of 16."""
+    return (
+        tensor
+        if tensor.stride(-1) == 1 and tensor.data_ptr() % 16 == 0
+        else tensor.clone(memory_format=torch.contiguous_format)
+    )
+
+
+def draw(
+    logits: Tensor,
+    temperatures: Tensor,
+    top_ks: Tensor,
+    top_ps: Tensor,
+    min_ps: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+) -> Tensor:
+    (rows, vocabulary), requests = logits.shape, seeds.shape[0]
+    drawn = logits.new_empty(rows, dtype=torch.int32)
+    if not rows:
+        return drawn
+    if rows % requests or positions.shape[0] != rows:
+        raise ValueError(f"{rows} rows of logits do not fit {requests} requests and {positions.shape[0]} positions.")
+    blocks, size, scan, merge, tally, choose = _plan(vocabulary)
+    # The four are often rows of one table, where their alignment changes with the batch's size.
+    settings = torch.cat((temperatures, top_ks.view(torch.float32), top_ps, min_ps))
+    logits, seeds, positions = _aligned(logits), _aligned(seeds), _aligned(positions)
+    scratch, stride, rows_each = logits.new_empty(rows * size), logits.stride(0), rows // requests
+    scan((rows, blocks), logits, settings, seeds, positions, scratch, stride, requests, rows_each)
+    merge((rows,), settings, scratch, requests, rows_each)
+    tally((rows, blocks), logits, settings, scratch, stride, rows_each)
+    choose((rows,), settings, scratch, drawn, requests, rows_each)
+    return drawn
