@@ -71,7 +71,7 @@ LORA = {"enable_lora": True, "max_lora_rank": 8}
 )
 def test_the_user_s_back_end_is_kept(route, given, backend):
     values, log = in_child(resolved, route, models.llama(), LORA | ({"lora_backend": given} if given else {}))
-    assert values == {"lora_backend": backend, "sampling_backend": "pytorch"}
+    assert values == {"lora_backend": backend, "sampling_backend": "xpu"}
     assert ("built beforehand" in log) == (route == "ServerArgs" and not given)
 
 
@@ -116,7 +116,7 @@ def test_with_intel_s_wheel_there_is_no_stand_in():
         assert engine.compare([None], new_tokens=1).error < TOLERANCE  # with an adapter, the activation is folded in
         (called,) = engine.in_workers(lambda scheduler: sys.modules["sgl_kernel"].CALLED)
         assert "Intel's sgl_kernel" in engine.log
-        assert engine.get_server_info()["sampling_backend"] == "intel_xpu"
+        assert engine.get_server_info()["sampling_backend"] == "xpu"
         families = {name.partition(".")[0] for name in engine.since_launch().ops}
     assert result.error < TOLERANCE < result.effect
     assert called == {"rmsnorm", "fused_add_rmsnorm", "silu_and_mul", "store_cache_xpu"}

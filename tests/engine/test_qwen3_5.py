@@ -4,7 +4,7 @@ import pytest
 
 from sglang_xpu import simulator
 from tests.engine import hybrid
-from tests.harness import ON_GPU, TOLERANCE, EngineError, models, reference, serve
+from tests.harness import TOLERANCE, EngineError, models, reference, serve
 
 POOL = {"max_mamba_cache_size": 40}
 VISION = POOL | {"skip_tokenizer_init": False, "grammar_backend": "none"}
@@ -112,7 +112,6 @@ def test_speculative_decoding(drafts):
         result, ran = engine.compare([None] * 2, new_tokens=10), engine.since_launch()
     assert result.error < TOLERANCE and ran.kernels["gdn_verify"] and ran.kernels["conv_verify"]
     assert min(output["meta_info"]["spec_verify_ct"] for output in result.outputs) < 8, "drafts were accepted"
-    assert ON_GPU or "verifies speculated tokens greedily" in engine.log
 
 
 @pytest.mark.full

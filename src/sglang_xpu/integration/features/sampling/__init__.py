@@ -1,0 +1,15 @@
+"""The sampler `xpu`, and sampling in speculative decoding."""
+
+from sglang_xpu.integration.core.feature import Feature, Launch, Part
+
+
+def speculates(launch: Launch) -> bool:
+    return bool(launch.args.speculative_algorithm)
+
+
+FEATURE = Feature(
+    "the sampler",
+    parts={"speculation": Part(speculates, way_out="Leave out --speculative-algorithm.")},
+    families=("sampling",),
+    sglang_has=("sampling",),
+)

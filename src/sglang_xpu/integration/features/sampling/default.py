@@ -1,0 +1,58 @@
+"""The sampling back end `xpu`: its name, and its place as the default."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.arg_groups.overrides import caller_supplied
+
+from sglang_xpu.integration.core import sglang_provider, stand_in
+from sglang_xpu.integration.core.feature import Launch
+from sglang_xpu.integration.core.seam import Seam, relies_on
+from sglang_xpu.integration.features.sampling.sampler import XpuSampler, sglang_s_sampler
+
+NAME = "xpu"
+
+
+def _register(register_sampler_backend: Callable[[str, Callable[[], Any]], None]) -> None:
+    register_sampler_backend(NAME, XpuSampler)
+    for name in "pytorch", "intel_xpu":
+        register_sampler_backend(name, sglang_s_sampler)
+
+
+def _stay_when_deterministic(choose: Callable[[Any], dict[str, str]], view: Any) -> dict[str, str]:
+    return {} if view.sampling_backend == NAME else choose(view)
+
+
+def resolve_arguments(launch: Launch) -> None:
+    args, ours = launch.args, not sglang_provider.keeps("sampling")
+    if not caller_supplied(args, "sampling_backend") and (ours or stand_in.installed()):
+        args.sampling_backend = NAME if ours else "pytorch"
+    if args.sampling_backend == NAME and not ours:
+        raise ValueError("--sampling-backend xpu asks for our sampler, but SGLANG_XPU_PROVIDER leaves it to SGLang.")
+    stand_in.refuse_wheel_flags(args, "sampling_backend")
+
+
+SEAMS = (
+    Seam(
+        "sglang.srt.layers.sampler.register_sampler_backend",
+        "backend, factory",
+        "register",
+        reason="Adds the back end, and lets SGLang's own take a seed on a GPU without float64.",
+        until="Never: this is SGLang's registry.",
+        hook=_register,
+    ),
+    Seam(
+        "sglang.srt.arg_groups.overrides._deterministic_sampling_backend",
+        "view",
+        "around",
+        reason="Keeps our sampler under --enable-deterministic-inference, where SGLang would take `pytorch`.",
+        until="A back end can declare that it is deterministic.",
+        hook=_stay_when_deterministic,
+        serves="sampling",
+    ),
+    relies_on(
+        "sglang.srt.arg_groups.overrides.caller_supplied",
+        "server_args, field",
+        "Tells us whether the user named a sampler.",
+    ),
+)

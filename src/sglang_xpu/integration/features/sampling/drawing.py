@@ -1,0 +1,20 @@
+"""Calls the op with SGLang's record of a batch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sglang_xpu import providers
+from sglang_xpu.ops.sampling import fallback
+
+
+def draw(logits: Tensor, info: Any, positions: Tensor, temperatures: Tensor | None = None) -> Tensor:
+    """A token for each row. `info` is a `SamplingBatchInfo`, and each of its requests has an equal run of rows."""
+    seeds = info.sampling_seeds
+    if seeds is None:  # SGLang seeds the device's generator with --random-seed, on every rank alike
+        seeds = torch.empty_like(info.top_ks, dtype=torch.int64).random_()
+    temperatures = info.temperatures if temperatures is None else temperatures
+    # Where the op is left to SGLang, we are called only for what SGLang cannot do on this device.
+    run = providers.choice("sampling").run or fallback.draw
+    return run(logits.float(), temperatures.view(-1), info.top_ks, info.top_ps, info.min_ps, seeds, positions.long())

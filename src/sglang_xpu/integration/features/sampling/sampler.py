@@ -1,0 +1,111 @@
+"""SGLang's `Sampler` with our draw. Greedy batches, logprobs and the packing of sampling masks stay SGLang's."""
+
+import logging
+from typing import Any
+
+import torch
+from sglang.srt.layers.sampler import Sampler, _SamplingMaskCapture
+from torch import Tensor
+
+from sglang_xpu import device
+from sglang_xpu.integration.core.seam import relies_on
+from sglang_xpu.integration.features.sampling.drawing import draw
+from sglang_xpu.ops.sampling import fallback
+
+logger = logging.getLogger(__name__)
+
+
+class XpuSampler(Sampler):
+    def takes(self, info: Any) -> bool:
+        return not info.facts.all_greedy
+
+    def forward(
+        self,
+        logits_output: Any,
+        sampling_info: Any,
+        return_logprob: bool,
+        top_logprobs_nums: list[int],
+        token_ids_logprobs: list[list[int]],
+        positions: Tensor,
+        **options: Any,
+    ) -> Tensor:
+        self._drawn: tuple[Tensor, Any] | None = None
+        if self.takes(sampling_info):
+            logits, masks = logits_output.next_token_logits, sampling_info.sampling_mask_batch_indices
+            tokens = draw(logits, sampling_info, positions)
+            if not return_logprob and masks is None and not self.use_log_softmax_logprob:
+                self._sync_token_ids_across_tp(tokens, sampling_info)
+                return tokens
+            # SGLang turns the logits into probabilities before it asks for tokens, so both are made beforehand.
+            self._drawn = tokens, None if masks is None else _support(logits, sampling_info, tokens)
+        return super().forward(
+            logits_output, sampling_info, return_logprob, top_logprobs_nums, token_ids_logprobs, positions, **options
+        )
+
+    def _sample_from_probs(self, *args: Any) -> tuple[Tensor, Any]:
+        drawn, self._drawn = self._drawn, None
+        return drawn or super()._sample_from_probs(*args)
+
+    def _sample_from_logprobs(self, logprobs: Tensor, sampling_info: Any, positions: Tensor) -> Tensor:
+        """For --rl-on-policy-target, which draws from logprobs that are rounded as the trainer's are."""
+        return draw(logprobs, sampling_info, positions, torch.ones_like(sampling_info.temperatures))
+
+
+class SeedsWithoutFloat64(XpuSampler):
+    """One of SGLang's back ends, but for the batches that hold a seed."""
+
+    def takes(self, info: Any) -> bool:
+        return info.facts.seeded and super().takes(info)
+
+
+def sglang_s_sampler() -> Sampler:
+    if device.current().float64:
+        return Sampler()
+    logger.warning("sglang-xpu: this GPU has no float64, which SGLang needs for a seed, so we draw the seeded batches.")
+    return SeedsWithoutFloat64()
+
+
+def _support(logits: Tensor, info: Any, tokens: Tensor) -> Any:
+    """What the filters keep, for the rows that ask for their sampling mask."""
+    rows = info.sampling_mask_batch_indices
+    logits, temperatures = logits[rows].float(), info.temperatures[rows]
+    weights, order = fallback.ranked(
+        logits, temperatures[:, 0], info.top_ks[rows], info.top_ps[rows], info.min_ps[rows]
+    )
+    # The kernels add in another order, so at the very edge of top-p they may have kept one token more.
+    drawn = tokens[rows, None].long()
+    own = ((logits.gather(1, drawn) - logits.gather(1, order[:, :1])) / temperatures).exp()
+    weights = torch.where((order == drawn) & (weights == 0), own, weights)
+    return _SamplingMaskCapture(weights, order.int(), None, rows)
+
+
+SAMPLER = "sglang.srt.layers.sampler.Sampler"
+SEAMS = (
+    relies_on(
+        f"{SAMPLER}.forward",
+        "self, logits_output, sampling_info, return_logprob, top_logprobs_nums, token_ids_logprobs, positions, "
+        "logprob_logits",
+        "We do its work for a sampled batch that wants only tokens, and hand it our tokens for any other.",
+        body="42e9e4d959",
+    ),
+    relies_on(
+        f"{SAMPLER}._sample_from_probs",
+        "self, probs, sampling_info, positions, simple_sampling_case",
+        "Where it asks for tokens.",
+    ),
+    relies_on(
+        f"{SAMPLER}._sample_from_logprobs",
+        "self, logprobs, sampling_info, positions",
+        "Where it asks for tokens under --rl-on-policy-target.",
+    ),
+    relies_on(
+        f"{SAMPLER}._sync_token_ids_across_tp",
+        "self, batch_next_token_ids, sampling_info",
+        "Makes the ranks agree where a grammar or the user asks for that.",
+    ),
+    relies_on(
+        "sglang.srt.layers.sampler._SamplingMaskCapture",
+        "weights, token_ids, selected_weight, batch_rows",
+        "The form in which it takes the tokens that the filters kept.",
+    ),
+)
