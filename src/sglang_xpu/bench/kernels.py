@@ -1,5 +1,7 @@
 """Each op beside SGLang's kernels, torch, and the least time that this device allows."""
 
+import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,11 +28,19 @@ class Row:
     failed: dict[str, str] = field(default_factory=dict)  # by implementation, why it has no time
 
 
-def measure(models: Sequence[Specs], limits: Limits, graphs: bool) -> Iterator[Row]:
-    """Each op at the shapes of the first of these models that uses it."""
-    for op in ops.declared().values():
-        for case in next(filter(None, map(op.timed_cases, models)), []):
-            yield compare(op, case.name, inputs.copies(op, case), limits, graphs)
+def measure(models: Sequence[Specs], limits: Limits, graphs: bool, deadline: float | None = None) -> Iterator[Row]:
+    """Each op at the shapes of the first of these models that uses it.
+
+    No case starts after `deadline`, a time of `time.monotonic`. The ops then take turns, so that each gets its share.
+    """
+    by_op = [
+        [(op, case) for case in next(filter(None, map(op.timed_cases, models)), [])] for op in ops.declared().values()
+    ]
+    groups = by_op if deadline is None else itertools.zip_longest(*by_op)
+    for op, case in filter(None, itertools.chain.from_iterable(groups)):
+        if deadline is not None and time.monotonic() > deadline:
+            return
+        yield compare(op, case.name, inputs.copies(op, case), limits, graphs)
 
 
 def compare(

@@ -8,6 +8,7 @@ import argparse
 import ast
 import importlib
 import importlib.util
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -49,6 +50,13 @@ def require_settings() -> None:
             read()
     except ValueError as error:
         raise Stop(str(error)) from None
+
+
+def minutes(text: str) -> float:
+    """The type of a time limit. argparse names this function in its message."""
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of minutes above 0")
+    return float(text)
 
 
 def _docstring(module: str) -> str:

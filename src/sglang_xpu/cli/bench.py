@@ -7,13 +7,14 @@ import argparse
 import dataclasses
 import json
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from sglang_xpu import device, ops
 from sglang_xpu.bench import kernels, serving, shapes, tables
 from sglang_xpu.bench.limits import Limits, measure_limits
-from sglang_xpu.cli import Stop, _measuring, _packages
+from sglang_xpu.cli import Stop, _measuring, _packages, minutes
 from sglang_xpu.ops.core.spec import Specs
 from sglang_xpu.providers import tuned
 
@@ -23,9 +24,9 @@ SERVED_LAYERS = 16  # of the 8B model's 32, so that it fits a 12 GB card
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _measuring.add_model_arguments(parser)
-    parser.add_argument(
-        "--serve", action="store_true", help=f"serve {SERVED_LAYERS} random layers of the model's sizes"
-    )
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--serve", action="store_true", help=f"serve {SERVED_LAYERS} random layers of the model's sizes")
+    kind.add_argument("--minutes", type=minutes, metavar="N", help="start no case after measuring for this long")
     parser.add_argument("--graphs", action="store_true", help="measure in graphs too, not only eagerly")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
@@ -37,14 +38,17 @@ def run(args: argparse.Namespace) -> int:
     tuned.apply(specs)
     models = [specs] if args.model else [specs, *ops.examples().values()]
     rows: list[dict[str, Any]] = []
+    deadline = time.monotonic() + args.minutes * 60 if args.minutes else None
     try:
         with _measuring.output_to_stderr():
-            for row in _serve(args, specs) if args.serve else kernels.measure(models, limits, args.graphs):
+            for row in _serve(args, specs) if args.serve else kernels.measure(models, limits, args.graphs, deadline):
                 rows.append(dataclasses.asdict(row))
                 print(*(value for value in rows[-1].values() if isinstance(value, str)), file=sys.stderr)
     except RuntimeError as error:
         raise Stop(f"{error}\nThe report ends there.") from None
     finally:
+        if deadline and time.monotonic() > deadline:
+            print("Out of time. The report has the cases that had started.", file=sys.stderr)
         print(_report(args, limits, rows))
     return 0
 
