@@ -50,10 +50,9 @@ class Machine:
         self.write(info / "RECORD", "".join(f"{package}/{file},,{len(text)}\n" for file, text in files.items()))
         return info
 
-    def add_torch(self, xpu):
-        self.add(
-            "torch", "2.14.1+xpu" if xpu else "2.14.1", "torch", {"version.py": f"xpu = {(xpu and '20260101') or None}"}
-        )
+    def add_torch(self, xpu, release="2.14.1"):
+        files = {"version.py": f"xpu = {'20260101' if xpu else None}"}
+        self.add("torch", f"{release}+xpu" if xpu else release, "torch", files)
         if xpu:
             self.add("triton-xpu", "3.8.0", "triton", {"_C/libtriton.so": "Intel's", "backends/intel/driver.py": ""})
         else:
@@ -71,9 +70,12 @@ class Machine:
     def add_program(self, name, script=""):
         self.write(f"bin/{name}", f"#!/bin/sh\n{script}\n").chmod(0o755)
 
+    def command(self, *arguments):
+        return [self.python, "-c", _PROGRAM, self.root, *arguments]
+
     def run(self, *arguments, **variables):
-        command = [self.python, "-c", _PROGRAM, self.root, *arguments]
-        return subprocess.run(command, env=self.variables | variables, capture_output=True, text=True)
+        env = self.variables | variables
+        return subprocess.run(self.command(*arguments), cwd=self.root, env=env, capture_output=True, text=True)
 
     def findings(self, **variables):
         """What `doctor` finds, by name."""
