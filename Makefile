@@ -2,9 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-TORCH := torch==2.14.1 torchvision==0.29.1
+TORCH = $(shell $(PYTHON) -I src/sglang_xpu/cli/_torch.py)
 # PyTorch's default builds are CUDA's. They do for the simulator; an Intel GPU needs the XPU builds.
 TORCH_INDEX = $(shell $(PYTHON) -I src/sglang_xpu/cli/_gpus.py && echo --index-url https://download.pytorch.org/whl/xpu)
+# The tests compare SGLang's H3 with diffusers' own, which the release that SGLang pins does not have yet.
+REFERENCE := diffusers==0.43.0
 # A file's tests share their engines, so they stay in one process. Each process needs about 3 GB.
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
@@ -32,10 +34,11 @@ intel-run: $(READY)
 	$(BIN)/python -m pytest --full tests/intel/test_execute.py
 	$(BIN)/python -m tools.intel.execute
 
-$(READY): Makefile pyproject.toml src/sglang_xpu/cli/setup.py
-	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.12")'
+$(READY): Makefile pyproject.toml src/sglang_xpu/cli/setup.py src/sglang_xpu/cli/_torch.py
+	$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("Python 3.11 to 3.13 is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --no-warn-conflicts $(TORCH) $(TORCH_INDEX)
 	$(BIN)/python -m pip install --no-warn-conflicts --editable '.[dev]'
 	$(BIN)/sglang-xpu setup --diffusion
+	$(BIN)/python -m pip install --no-deps $(REFERENCE)
 	touch $@

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from sglang_xpu import __version__, settings
-from sglang_xpu.cli import Stop, require_settings
+from sglang_xpu.cli import Stop, _torch, require_settings
 from sglang_xpu.cli._gpus import intel_gpus
 
 PYTORCH_INDEX = "https://download.pytorch.org/whl"
@@ -27,6 +27,17 @@ def version(distribution: str) -> str | None:
 def installed(*distributions: str) -> dict[str, str]:
     """The versions of those that are here."""
     return {name: found for name in distributions if (found := version(name))}
+
+
+def cuda_triton() -> str | None:
+    """Its version. vLLM installs an empty `triton==X+xpu` to keep the CUDA wheel out, and that one does no harm."""
+    found = version("triton")
+    return None if found and found.endswith("+xpu") else found
+
+
+def torch_and_triton(*others: str) -> dict[str, str]:
+    """The versions of torch, of these others, and of each wheel that unpacks into triton/."""
+    return installed("torch", *others, *(["triton"] if cuda_triton() else []), *INTEL_TRITONS)
 
 
 def versions() -> dict[str, str | None]:
@@ -71,8 +82,8 @@ def shell(*commands: list[str]) -> str:
 
 def xpu_torch_command() -> str:
     """Replaces torch by its XPU build. The CUDA Triton goes first: removing it later would delete Intel's files."""
-    old = installed("torch", "torchvision", "triton", *INTEL_TRITONS)
-    install = pip("install", "torch", "torchvision", "--index-url", f"{PYTORCH_INDEX}/xpu")
+    old = torch_and_triton("torchvision")
+    install = pip("install", *_torch.REQUIREMENTS, "--index-url", f"{PYTORCH_INDEX}/xpu")
     return shell(pip("uninstall", *old), install) if old else shell(install)
 
 

@@ -28,10 +28,10 @@ RESOLVED = (
 UNRESOLVED = (SGLANG, "xgrammar==0.2.9", "compressed-tensors==0.18.0", "peft==0.22.0", "accelerate==1.16.0")
 
 DIFFUSION_RESOLVED = (
-    "addict==2.4.0", "av==16.1.0", "cloudpickle==3.1.2", "httpx", "imageio", "imageio-ffmpeg", "importlib_metadata",
-    "msgpack", "opencv-python-headless==4.10.0.84", "python-dateutil<3", "websockets",
+    "addict==2.4.0", "av==16.1.0", "cloudpickle==3.1.2", "httpx", "imageio==2.36.0", "imageio-ffmpeg==0.5.1",
+    "importlib_metadata", "msgpack", "opencv-python-headless==4.10.0.84", "python-dateutil<3", "websockets",
 )  # fmt: skip
-DIFFUSION_UNRESOLVED = ("diffusers==0.43.0", "cache-dit==1.5.1")
+DIFFUSION_UNRESOLVED = ("diffusers==0.37.0", "cache-dit==1.5.1")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +69,7 @@ def commands(diffusion: bool) -> list[list[str]]:
     ]
     if not _packages.version("torchvision"):
         # SGLang imports it. With torch and Triton pinned, the installer picks the release that fits them, or fails.
-        kept = _packages.installed("torch", "triton", *_packages.INTEL_TRITONS)
+        kept = _packages.torch_and_triton()
         build = torch.partition("+")[2]
         index = ["--index-url", f"{_packages.PYTORCH_INDEX}/{build}"] if build else []
         steps.append([*install, "torchvision", *(f"{name}=={version}" for name, version in kept.items()), *index])

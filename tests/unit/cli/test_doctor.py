@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from sglang_xpu import ops
-from sglang_xpu.cli import _gpus, doctor
-from sglang_xpu.cli.doctor import traps
+from sglang_xpu import device, ops
+from sglang_xpu.cli import _gpus, _packages, doctor
+from sglang_xpu.cli.doctor import notes, tested, traps
 from tests.harness import DEVICE, in_child, plain_environment
 
 
@@ -70,6 +70,58 @@ def test_intels_triton_over_the_cuda_one_is_only_a_warning(intel):
 def test_removing_the_cuda_triton_took_intels_files(intel):
     (intel.site / "triton/_C/libtriton.so").unlink()
     assert "was removed" in intel.findings()["triton"]["cause"]
+
+
+def test_the_empty_triton_that_vllm_installs_is_not_the_cuda_wheel(intel):
+    _torch_that_works(intel)
+    intel.add("triton", "3.8.0+xpu", package=None)
+    assert not intel.findings().keys() & {"triton", "untested-versions"}
+    (intel.site / "triton/_C/libtriton.so").unlink()
+    found = intel.findings()["triton"]
+    assert "+xpu" not in found["cause"] and "uninstall --yes triton-xpu && " in found["fix"]
+
+
+@pytest.mark.parametrize(("xpu", "ending"), [(True, "/whl/xpu"), (False, "torchvision==0.29.1")])
+def test_an_untested_torch_is_a_warning_that_names_the_tested_one(machine, xpu, ending):
+    machine.add_torch(xpu, release="2.12.0")
+    machine.write(machine.site / "torch/__init__.py", "raise ImportError")
+    found = machine.findings()["untested-versions"]
+    assert not found["fatal"] and "torch 2.12.0 with Triton 3.8" in found["cause"]
+    assert "install torch==2.14.1 " in found["fix"] and found["fix"].endswith(ending)
+
+
+def test_a_tested_torch_with_another_triton(machine):
+    machine.add_torch(xpu=True, release="2.15.0")
+    assert "torch 2.15.0 with Triton 3.8.0" in machine.findings()["untested-versions"]["cause"]
+
+
+@pytest.mark.parametrize(
+    ("name", "known"),
+    [("Arc(TM) B580 Graphics", True), ("Arc(TM) A770M Graphics", False), ("Graphics [0xe211]", False)],
+)
+def test_a_card_outside_the_table_is_a_warning(name, known):
+    gpu = device.CHIPS["bmg"].as_json() | {"name": f"Intel(R) {name}"}
+    found = list(tested.in_cards([gpu, gpu]))
+    assert [(name in finding.cause, finding.fatal) for finding in found] == ([] if known else [(True, False)])
+
+
+def test_what_torch_compile_needs(machine, monkeypatch):
+    def note(chip):
+        return notes.about([device.CHIPS[chip].as_json()]).get("torch-compile")
+
+    monkeypatch.setenv("PATH", machine.variables["PATH"])
+    monkeypatch.setenv("TORCHINDUCTOR_XPU_KERNEL_FORMAT", "zebin")
+    assert "apt install intel-ocloc`, or set TORCHINDUCTOR_XPU_KERNEL_FORMAT=spv" in note("bmg") and not note("cuda")
+    machine.add_program("ocloc")
+    assert note("bmg").endswith(f"has {machine.root}/bin/ocloc.") and note("dg2").endswith("=spv.")
+    monkeypatch.setenv("TORCHINDUCTOR_XPU_KERNEL_FORMAT", "spv")
+    assert "needs no ocloc" in note("dg2")
+
+
+@pytest.mark.simulator
+def test_inductor_reads_that_variable_and_asks_for_native_code_without_it():
+    source = (_packages.folder("torch") / "_inductor/utils.py").read_text()
+    assert 'os.getenv("TORCHINDUCTOR_XPU_KERNEL_FORMAT", "zebin")' in source
 
 
 def test_a_leftover_ipex(intel):
@@ -140,7 +192,9 @@ def test_a_working_install(command, tmp_path):
     assert {"lora", "models.qwen3_5", "fixes.dwdp", "diffusion.h3"} <= {seam["feature"] for seam in report["seams"]}
     screen, everything = ("\n".join(doctor._lines(report, flag)) for flag in (False, True))
     print(screen)
-    assert len(screen.splitlines()) <= 30 and "diffusion.h3=" in screen and "torch serves rope (chosen by" in screen
+    assert "untested-card" not in [finding["name"] for finding in report["findings"]]
+    assert ("--enable-torch-compile needs" in screen) == (DEVICE == "xpu")
+    assert len(screen.splitlines()) <= 36 and "diffusion.h3=" in screen and "torch serves rope (chosen by" in screen
     assert all(seam["target"] in everything for seam in report["seams"])
 
 

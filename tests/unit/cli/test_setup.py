@@ -16,7 +16,9 @@ def test_help_lists_every_command_and_imports_nothing(machine):
     machine.add_torch(xpu=False)
     result = machine.run("--help")
     assert result.returncode == 0 and not machine.imported
-    assert all(f"\n    {name} " in result.stdout for name in ("demo", "doctor", "setup", "simulate", "verify"))
+    assert all(
+        f"\n    {name} " in result.stdout for name in ("demo", "doctor", "report", "setup", "simulate", "verify")
+    )
     assert machine.run().returncode == machine.run("serve").returncode == 2
 
 
@@ -27,10 +29,8 @@ def test_an_intel_gpu_under_the_cuda_torch_stops_with_the_fix(machine, arguments
     result = machine.run(*arguments)
     assert result.returncode == 1 and not result.stdout and not machine.imported
     assert "8086:e20b" in result.stderr and "without XPU support" in result.stderr
-    assert (
-        f"uninstall --yes torch triton && {machine.python} -m pip install torch torchvision {XPU_INDEX}"
-        in result.stderr
-    )
+    install = f"{machine.python} -m pip install torch==2.14.1 torchvision==0.29.1 {XPU_INDEX}"
+    assert f"uninstall --yes torch triton && {install}" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,12 @@ def test_a_dry_run_prints_commands_that_keep_intels_torch_and_triton(machine):
     assert resolved[:4] == [str(machine.python), "-m", "pip", "install"] and "pillow<13" in resolved
     assert {"--no-deps", f"sglang=={integration.SUPPORTED_SGLANG}", "xgrammar==0.2.9"} <= set(unresolved)
     assert vision[-5:] == ["torchvision", "torch==2.14.1+xpu", "triton-xpu==3.8.0", *XPU_INDEX.split()]
+
+
+def test_the_empty_triton_that_vllm_installs_is_not_asked_of_pytorchs_index(machine):
+    machine.add_torch(xpu=True)
+    machine.add("triton", "3.8.0+xpu", package=None)
+    assert machine.run("setup", "--dry-run").stdout.endswith(f"torch==2.14.1+xpu triton-xpu==3.8.0 {XPU_INDEX}\n")
 
 
 def test_diffusion_adds_its_packages_and_asks_for_ffmpeg(machine):
@@ -80,7 +86,13 @@ def test_the_lists_agree_with_the_packages_own_requirements():
         assert direct(Requirement(name).name).keys() <= present
     for name in setup.DIFFUSION_UNRESOLVED:
         assert direct(Requirement(name).name).keys() <= present | resolved | {"diffusers"}
-    sglang = direct("sglang")
+
+
+@pytest.mark.simulator
+def test_every_bound_is_sglangs_own():
+    listed = setup.RESOLVED + setup.UNRESOLVED + setup.DIFFUSION_RESOLVED + setup.DIFFUSION_UNRESOLVED
+    ours = {canonicalize_name(r.name): r for r in map(Requirement, listed)}
+    sglang = direct("sglang", ["diffusion"])
     shared = ours.keys() & sglang.keys()
-    assert len(shared) > 30
+    assert len(shared) > 40 and "diffusers" in shared
     assert {name: ours[name].specifier for name in shared} == {name: sglang[name].specifier for name in shared}

@@ -41,6 +41,11 @@ def _lines(report: dict[str, Any], everything: bool) -> Iterator[str]:
     yield from _seams(report["seams"], everything)
     yield from _ops(report["ops"], everything)
 
+    if report["notes"]:
+        yield "\nNotes"
+    for note in report["notes"].values():
+        yield from _wrapped(note)
+
     for finding in sorted(report["findings"], key=lambda finding: finding["fatal"]):
         fix = finding["fix"].replace("\n", "\n       ")
         yield f"\n{'PROBLEM' if finding['fatal'] else 'Warning'} ({finding['name']}): {finding['cause']}\n  Fix: {fix}"

@@ -12,7 +12,7 @@ from typing import Any
 
 from sglang_xpu import settings
 from sglang_xpu.cli import _gpus, _packages
-from sglang_xpu.cli.doctor import traps
+from sglang_xpu.cli.doctor import notes, tested, traps
 from sglang_xpu.cli.doctor.traps import Finding
 from sglang_xpu.cli.setup import SGLANG
 
@@ -41,7 +41,10 @@ def examine() -> dict[str, Any]:
     system = [
         dataclasses.replace(finding, fatal=not ran and _packages.torch_has_xpu()) for finding in traps.in_system()
     ]
-    findings = [*packages, *variables, *system, *_sglang_version(), *_from_probe(seen)]
+    devices = seen.get("devices", {}).get("devices", [])
+    findings = [*packages, *variables, *system, *_sglang_version(), *_from_probe(seen), *tested.in_cards(devices)]
+    if not names & {"settings", "torch"}:
+        findings += tested.in_versions(settings.device_kind())
     if any(finding.fatal and finding.name in ("torch", "render-node") for finding in findings):
         findings = [finding for finding in findings if finding.name != "no-device"]  # its cause is known
     inactive = seen.get("devices", {}).get("inactive", "torch could not be asked for its devices") or skipped
@@ -50,7 +53,7 @@ def examine() -> dict[str, Any]:
         "ok": not any(finding.fatal for finding in findings),
         "versions": _packages.versions(),
         "pci": [f"{gpu.device_id} at {gpu.address}" for gpu in _gpus.intel_gpus()],
-        "devices": seen.get("devices", {}).get("devices", []),
+        "devices": devices,
         "active": not inactive,
         "why": inactive or f"torch sees a device of kind {settings.device_kind()}",
         "kernel_ran": ran,
@@ -58,6 +61,7 @@ def examine() -> dict[str, Any]:
         "seams": _seams(seen),
         "ops": seen.get("choices", {}).get("ops", []),
         "findings": [dataclasses.asdict(finding) for finding in findings],
+        "notes": notes.about(devices),
     }
 
 
@@ -130,7 +134,6 @@ def _inactive() -> Finding:
         fix = "To try without one: sglang-xpu simulate COMMAND...\nFor a GPU that is not on the bus, as under WSL: "
         return Finding("no-device", cause, fix + _packages.xpu_torch_command())
     masks = [name for name in ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR") if name in os.environ]
-    fix = (
-        f"unset {' '.join(masks)}" if masks else "sudo apt install libze1 libze-intel-gpu1  # Intel's Level Zero driver"
-    )
+    driver = "sudo apt install libze1 libze-intel-gpu1  # from Intel's repository, for a card newer than your system"
+    fix = f"unset {' '.join(masks)}" if masks else driver
     return Finding("no-device", "torch sees no XPU device.", fix)

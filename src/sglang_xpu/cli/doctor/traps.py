@@ -49,10 +49,10 @@ def in_packages() -> Iterator[Finding]:
 
 
 def _triton() -> Iterator[Finding]:
-    intel, cuda, triton = _packages.installed(*INTEL_TRITONS), version("triton"), folder("triton")
+    intel, cuda, triton = _packages.installed(*INTEL_TRITONS), _packages.cuda_triton(), folder("triton")
     if not intel:
         if _packages.torch_has_xpu() and not (triton and (triton / "backends/intel").is_dir()):
-            found = f"the CUDA Triton {cuda}" if triton else "no Triton"
+            found = f"the CUDA Triton {cuda}" if cuda else "no Triton"
             yield Finding("triton", f"torch is an XPU build, but there is {found}.", _packages.xpu_torch_command())
         elif folder("torch") and not triton:
             yield Finding("triton", "This build of torch came without Triton.", _packages.xpu_torch_command())

@@ -1,0 +1,38 @@
+"""What the tests have run on, as the table in docs/install.md has it, and what `doctor` says of anything else."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from sglang_xpu.cli import _packages, _torch
+from sglang_xpu.cli.doctor.traps import Finding
+
+# By the kind of device, each release of torch with the Triton that it brings.
+VERSIONS = {"xpu": {"2.14.1": "3.8", "2.15.0": "3.9", "2.16.0": "3.9"}, "cuda": {"2.11.0": "3.6"}}
+CARDS = ("B580", "B70", "A770", "Max 1100", "140V")  # those that the simulator imitates
+
+_TABLE = 'the table "What ran where" in docs/install.md'
+
+
+def in_versions(kind: str) -> Iterator[Finding]:
+    wheels = {name: found.partition("+")[0] for name, found in _packages.torch_and_triton().items()}
+    torch = wheels.pop("torch", None)
+    if not (torch and wheels):
+        return  # a trap says what is missing
+    triton = list(wheels.values())[-1]  # Intel's, if there are two
+    if triton.split(".")[:2] != VERSIONS[kind].get(torch, "").split("."):
+        cause = f"The tests have not run on torch {torch} with Triton {triton}: see {_TABLE}."
+        if _packages.torch_has_xpu():
+            install = _packages.xpu_torch_command()
+        else:
+            install = _packages.shell(_packages.pip("install", *_torch.REQUIREMENTS))
+        fix = f"Check them with `sglang-xpu verify`, or install the tested ones:\n{install}"
+        yield Finding("untested-versions", cause, fix, fatal=False)
+
+
+def in_cards(devices: list[dict[str, Any]]) -> Iterator[Finding]:
+    for name, chip in {gpu["name"]: gpu["family"] for gpu in devices if gpu["kind"] == "xpu"}.items():
+        if not re.search(rf"\b({'|'.join(CARDS)})\b", name):
+            cause = f"{name} is not in {_TABLE}, not even as a simulated card. It takes the kernels of chip {chip}."
+            fix = "Run `sglang-xpu report`, which checks every kernel on it, and please send us the file."
+            yield Finding("untested-card", cause, fix, fatal=False)
