@@ -61,6 +61,10 @@ class Machine:
     def add_cuda_triton(self):
         self.add("triton", "3.8.1", "triton", {"_C/libtriton.so": "the CUDA build"})
 
+    def add_cuda_sgl_kernel(self):
+        """As `pip install sglang` leaves it."""
+        self.add("sglang-kernel", "0.4.9", "sgl_kernel", {"sm90/common_ops.abi3.so": "the CUDA build"})
+
     def add_pci(self, vendor="0x8086", kind="0x030000", device="0xe20b", driver=True):
         for name, value in {"vendor": vendor, "class": kind, "device": device}.items():
             self.write(f"sys/bus/pci/devices/0000:03:00.0/{name}", f"{value}\n")

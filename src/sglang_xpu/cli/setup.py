@@ -54,6 +54,19 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def is_done(diffusion: bool) -> bool:
+    """Whether every package that we name is installed, within its bounds."""
+    if not _packages.version("packaging"):
+        return False
+    from packaging.requirements import Requirement
+
+    named = (*RESOLVED, *UNRESOLVED, "torchvision", *(DIFFUSION_RESOLVED + DIFFUSION_UNRESOLVED if diffusion else ()))
+    return all(
+        (found := _packages.version(wanted.name)) and wanted.specifier.contains(found, prereleases=True)
+        for wanted in map(Requirement, named)
+    )
+
+
 def commands(diffusion: bool) -> list[list[str]]:
     torch = _packages.version("torch")
     if torch is None:

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from sglang_xpu import device, ops
-from sglang_xpu.cli import _gpus, _packages, doctor
-from sglang_xpu.cli.doctor import notes, tested, traps
+from sglang_xpu import device, ops, simulator
+from sglang_xpu.cli import _gpus, _packages, doctor, setup
+from sglang_xpu.cli.doctor import examination, notes, probe, tested, traps
 from tests.harness import DEVICE, in_child, plain_environment
+
+OFF = {"SGLANG_XPU_DISABLE": "1"}
 
 
 @pytest.fixture
@@ -179,8 +181,60 @@ def test_sglang_plugins_may_list_us(intel):
     assert "SGLANG_PLUGINS" not in intel.findings(SGLANG_PLUGINS="mine, sglang_xpu")
 
 
-def test_a_working_install(command, tmp_path):
+def test_cudas_sglang_kernel_is_named_and_is_no_use_without_us(intel):
+    _torch_that_works(intel)
+    intel.add_cuda_sgl_kernel()
+    assert "sgl_kernel   CUDA's sglang-kernel 0.4.9" in intel.run("doctor", SGLANG_PLATFORM="other").stdout
+    for name, variables in {"SGLANG_PLATFORM": {"SGLANG_PLATFORM": "other"}, "disabled": OFF}.items():
+        found = intel.findings(**variables)[name]
+        assert found["fatal"] and "CUDA's sglang-kernel 0.4.9" in found["cause"] and found["fix"].startswith("unset")
+    assert not intel.imported
+
+
+def test_with_intels_wheel_our_being_off_is_only_a_warning(intel):
+    _torch_that_works(intel)
+    assert intel.findings(**OFF)["disabled"]["fatal"]
+    intel.add("sgl-kernel", "0.3.0", "sgl_kernel")
+    assert not intel.findings(**OFF)["disabled"]["fatal"]
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(("card", "fatal"), [(simulator.B580, False), (simulator.A770, True)], ids=["B580", "A770"])
+def test_intels_wheel_counts_only_on_a_card_that_can_use_it(machine, monkeypatch, card, fatal):
+    machine.add("sgl-kernel", "0.3.0", "sgl_kernel")
+    monkeypatch.syspath_prepend(machine.site)
+    monkeypatch.setenv("SGLANG_XPU_DISABLE", "1")
+    with simulator.imitate(card), device.module().device(0):
+        found = examination._inactive({"devices": probe.devices()})
+    assert found.fatal == ("no kernels for this GPU" in found.cause) == fatal
+
+
+@pytest.mark.simulator  # the rig's packages were not installed by `setup`
+def test_setup_is_advised_only_while_it_has_something_to_install(monkeypatch, tmp_path):
+    def fixes():
+        return [
+            finding.fix for finding in examination._from_probe({"sglang": json.loads(answers.read_text())["sglang"]})
+        ]
+
+    (tmp_path / "left_over.py").write_text("import ctypes; ctypes.CDLL('libnot-on-this-machine.so')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(probe, "sglang", lambda: __import__("left_over"))
+    answers = tmp_path / "answers"
+    probe.main(answers, "sglang")
+    assert "(raised in left_over)" in answers.read_text() and fixes() == [examination._REMOVE]
+    for unmet in "a-package-that-is-gone", "numpy<1":
+        monkeypatch.setattr(setup, "RESOLVED", (unmet,))
+        assert fixes() == ["sglang-xpu setup"]
+
+
+def test_a_working_install(command, machine, tmp_path):
     env = os.environ | {"SGLANG_XPU_PROVIDER": "rope=torch", "XDG_CACHE_HOME": str(tmp_path)}
+    if DEVICE == "xpu":
+        machine.add_cuda_sgl_kernel()
+        (tmp_path / "left").mkdir()
+        for path in machine.site.glob("sgl*_kernel*"):
+            path.rename(tmp_path / "left" / path.name)
+        env["PYTHONPATH"] += f"{os.pathsep}{tmp_path / 'left'}"
     result = command("doctor", "--json", env=env)
     report = json.loads(result.stdout)
     assert result.returncode == 0 and report["format"] == 1, report["findings"]
@@ -193,7 +247,9 @@ def test_a_working_install(command, tmp_path):
     screen, everything = ("\n".join(doctor._lines(report, flag)) for flag in (False, True))
     print(screen)
     assert "untested-card" not in [finding["name"] for finding in report["findings"]]
-    assert ("--enable-torch-compile needs" in screen) == (DEVICE == "xpu")
+    if DEVICE == "xpu":
+        assert "--enable-torch-compile needs" in screen and not machine.imported
+        assert "stand-in" in report["sgl_kernel"] and "CUDA's sglang-kernel 0.4.9" in report["sgl_kernel"]
     assert len(screen.splitlines()) <= 36 and "diffusion.h3=" in screen and "torch serves rope (chosen by" in screen
     assert all(seam["target"] in everything for seam in report["seams"])
 

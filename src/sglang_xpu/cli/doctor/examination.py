@@ -10,16 +10,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sglang_xpu import settings
-from sglang_xpu.cli import _gpus, _packages
+from sglang_xpu import settings, wheel
+from sglang_xpu.cli import _gpus, _packages, setup
 from sglang_xpu.cli.doctor import notes, tested, traps
 from sglang_xpu.cli.doctor.traps import Finding
-from sglang_xpu.cli.setup import SGLANG
 
 FORMAT = 1
 LIMIT = 300  # seconds for the probe
 
-_DIFFUSION = "sglang-xpu setup --diffusion"
+_REMOVE = (
+    "`setup` would not help: its packages are all here, and it removes none. Uninstall the package that raised the "
+    "error if another install left it, or start again in a new virtual environment."
+)
 
 Stages = dict[str, dict[str, Any]]
 
@@ -42,6 +44,7 @@ def examine() -> dict[str, Any]:
         dataclasses.replace(finding, fatal=not ran and _packages.torch_has_xpu()) for finding in traps.in_system()
     ]
     devices = seen.get("devices", {}).get("devices", [])
+    variables = [finding if finding.name == "settings" else _without_us(finding, seen) for finding in variables]
     findings = [*packages, *variables, *system, *_sglang_version(), *_from_probe(seen), *tested.in_cards(devices)]
     if not names & {"settings", "torch"}:
         findings += tested.in_versions(settings.device_kind())
@@ -57,7 +60,7 @@ def examine() -> dict[str, Any]:
         "active": not inactive,
         "why": inactive or f"torch sees a device of kind {settings.device_kind()}",
         "kernel_ran": ran,
-        "sgl_kernel": seen.get("sglang", {}).get("sgl_kernel"),
+        "sgl_kernel": seen.get("sglang", {}).get("sgl_kernel") or wheel.cuda_build(),
         "seams": _seams(seen),
         "ops": seen.get("choices", {}).get("ops", []),
         "findings": [dataclasses.asdict(finding) for finding in findings],
@@ -90,7 +93,7 @@ def _seams(seen: Stages) -> list[dict[str, Any]]:
 
 
 def _sglang_version() -> Iterator[Finding]:
-    found, supported = _packages.version("sglang"), SGLANG.partition("==")[2]
+    found, supported = _packages.version("sglang"), setup.SGLANG.partition("==")[2]
     if not found:
         yield Finding("sglang", "SGLang is not installed.", "sglang-xpu setup")
     elif found != supported:
@@ -102,33 +105,53 @@ def _from_probe(seen: Stages) -> Iterator[Finding]:
     failures = {
         "devices": ("torch", "torch cannot list its devices", _packages.xpu_torch_command()),
         "kernel": ("kernel", "A small Triton kernel fails", "Fix what else is listed, then run `sglang-xpu verify`."),
-        "sglang": ("sglang", "SGLang does not start", "sglang-xpu setup"),
+        "sglang": ("sglang", "SGLang does not start", _setup_or(_REMOVE)),
         "choices": ("providers", "The providers cannot be chosen", "Correct or unset SGLANG_XPU_PROVIDER."),
     }
     for stage, (name, what, fix) in failures.items():
         if error := seen.get(stage, {}).get("error"):
             yield Finding(name, f"{what}: {error}", fix)
     if seen.get("devices", {}).get("inactive"):
-        yield _inactive()
+        yield _inactive(seen)
     if error := seen.get("diffusion", {}).get("error"):
-        yield Finding("diffusion", f"SGLang's diffusion runtime does not start: {error}", _DIFFUSION, fatal=False)
+        fix = _setup_or(_REMOVE, diffusion=True)
+        yield Finding("diffusion", f"SGLang's diffusion runtime does not start: {error}", fix, fatal=False)
     if broken := [seam for seam in _seams(seen) if seam["problem"]]:
         names = ", ".join(dict.fromkeys(seam["feature"] for seam in broken))
         fatal = any(seam["stops"] == "all" and seam in seen["sglang"]["seams"] for seam in broken)
         outcome = "No language model can be served." if fatal else "Only a launch that needs them is affected."
-        yield Finding(
-            "seams", f"This SGLang has changed what these features use: {names}. {outcome}", "sglang-xpu setup", fatal
-        )
+        afresh = _packages.shell(_packages.pip("install", "--force-reinstall", "--no-deps", setup.SGLANG))
+        fix = _setup_or(afresh, diffusion=any(seam not in seen["sglang"].get("seams", ()) for seam in broken))
+        yield Finding("seams", f"This SGLang has changed what these features use: {names}. {outcome}", fix, fatal)
     if failed := seen.get("choices", {}).get("failed"):
         fix = f"Run `sglang-xpu verify` for a bug report. To check again, delete {seen['choices']['file']}"
         yield Finding("self-check", f"An earlier start found fault with {', '.join(failed)}.", fix, settings.strict())
 
 
-def _inactive() -> Finding:
+def _setup_or(otherwise: str, diffusion: bool = False) -> str:
+    """`setup` is the fix only while it has something left to install."""
+    if setup.is_done(diffusion):
+        return otherwise
+    return "sglang-xpu setup --diffusion" if diffusion else "sglang-xpu setup"
+
+
+def _without_us(finding: Finding, seen: Stages) -> Finding:
+    """Our being off is only a warning if SGLang has an sgl_kernel that it can use."""
+    if cuda := wheel.cuda_build():
+        lack = f"{cuda} is for NVIDIA's GPUs"
+    elif not wheel.folder():
+        lack = "none is installed"
+    elif not seen.get("devices", {}).get("wheel_suits", True):
+        lack = "Intel's wheel has no kernels for this GPU"
+    else:
+        return dataclasses.replace(finding, fatal=False)
+    return dataclasses.replace(finding, cause=f"{finding.cause} It then fails for want of an sgl_kernel: {lack}.")
+
+
+def _inactive(seen: Stages) -> Finding:
     if settings.disabled():
-        fatal = not _packages.folder("sgl_kernel")
-        cause = "SGLANG_XPU_DISABLE is set" + (", and without us SGLang needs Intel's sgl_kernel." if fatal else ".")
-        return Finding("disabled", cause, "unset SGLANG_XPU_DISABLE", fatal)
+        cause = "SGLANG_XPU_DISABLE is set, so SGLang runs without us."
+        return _without_us(Finding("disabled", cause, "unset SGLANG_XPU_DISABLE"), seen)
     if not _gpus.intel_gpus() and not _packages.torch_has_xpu():
         cause = "There is no Intel GPU on the PCI bus, and this torch was built without XPU support."
         fix = "To try without one: sglang-xpu simulate COMMAND...\nFor a GPU that is not on the bus, as under WSL: "

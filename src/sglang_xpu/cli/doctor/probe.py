@@ -12,13 +12,16 @@ from typing import Any
 
 
 def devices() -> dict[str, Any]:
-    from sglang_xpu import device, integration
+    from sglang_xpu import device, integration, settings, wheel
 
     found = []
     for index in range(device.module().device_count() if device.present() else 0):
         device.module().set_device(index)
         found.append(device.current().as_json())
-    return {"devices": found, "inactive": integration.why_inactive()}
+    suits = (
+        not found or settings.device_kind() != "xpu" or wheel.suits(device.module().get_device_properties(0).version)
+    )
+    return {"devices": found, "inactive": integration.why_inactive(), "wheel_suits": suits}
 
 
 def kernel() -> dict[str, Any]:
@@ -63,12 +66,21 @@ def choices() -> dict[str, Any]:
     }
 
 
+def _described(error: Exception) -> str:
+    """With the package that raised it, which a missing library's message does not name."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    packages = [name.partition(".")[0] for name in modules]
+    culprit = next(name for name in reversed(packages) if name not in sys.stdlib_module_names)
+    text = traceback.format_exception_only(error)[-1].strip()[-600:]
+    return text if culprit in ("", "__main__", "sglang_xpu") else f"{text} (raised in {culprit})"
+
+
 def main(path: str, *stages: str) -> None:
     for stage in stages:
         try:
             result = globals()[stage]()
         except Exception as error:
-            result = {"error": traceback.format_exception_only(error)[-1].strip()[-600:]}
+            result = {"error": _described(error)}
         with open(path, "a") as file:
             print(json.dumps({stage: result}), file=file)
         if stage == "devices" and (result.get("error") or result["inactive"]):

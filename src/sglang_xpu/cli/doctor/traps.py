@@ -83,22 +83,21 @@ def _intact(name: str) -> bool:
 
 
 def in_variables() -> Iterator[Finding]:
+    """Each of these but `settings` makes SGLang run without us."""
     try:
         require_settings()
     except Stop as error:
         yield Finding("settings", str(error), "Correct the variable, or unset it.")
     # As SGLang reads them: quotes and capitals count.
     allowed = [name.strip() for name in os.environ.get("SGLANG_PLUGINS", "").split(",") if name.strip()]
-    fatal = not folder("sgl_kernel")
-    outcome = "SGLang skips us" + (", and then fails for want of sgl_kernel." if fatal else ".")
     if os.environ.get("SGLANG_PLUGINS") and PLUGIN not in allowed:
         fix = f"export SGLANG_PLUGINS={shlex.quote(','.join([*allowed, PLUGIN]))}"
-        yield Finding("SGLANG_PLUGINS", f"SGLANG_PLUGINS does not list {PLUGIN}, so {outcome}", fix, fatal)
+        yield Finding("SGLANG_PLUGINS", f"SGLANG_PLUGINS does not list {PLUGIN}, so SGLang skips us.", fix)
     if (chosen := os.environ.get("SGLANG_PLATFORM")) and chosen != PLUGIN:
-        yield Finding("SGLANG_PLATFORM", f"SGLANG_PLATFORM is {chosen!r}, so {outcome}", "unset SGLANG_PLATFORM", fatal)
+        yield Finding("SGLANG_PLATFORM", f"SGLANG_PLATFORM is {chosen!r}, so SGLang skips us.", "unset SGLANG_PLATFORM")
     if not importlib.metadata.entry_points(group="sglang.srt.platforms", name=PLUGIN):
         fix = f"In the checkout: {shell(pip('install', '.'))}"
-        yield Finding("entry-points", f"sglang-xpu is on the path but not installed, so {outcome}", fix, fatal)
+        yield Finding("entry-points", "sglang-xpu is on the path but not installed, so SGLang skips us.", fix)
 
 
 def in_system() -> Iterator[Finding]:
