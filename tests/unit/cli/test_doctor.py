@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sglang_xpu import device, ops, simulator
+from sglang_xpu import device, integration, ops, simulator
 from sglang_xpu.cli import _gpus, _packages, doctor, setup
 from sglang_xpu.cli.doctor import examination, notes, probe, tested, traps
 from tests.harness import DEVICE, in_child, plain_environment
@@ -105,6 +105,13 @@ def test_a_card_outside_the_table_is_a_warning(name, known):
     gpu = device.CHIPS["bmg"].as_json() | {"name": f"Intel(R) {name}"}
     found = list(tested.in_cards([gpu, gpu]))
     assert [(name in finding.cause, finding.fatal) for finding in found] == ([] if known else [(True, False)])
+
+
+def test_a_torch_without_torchscript_is_a_warning_for_video_alone():
+    seen = {"sglang": {"scripts": False}}
+    assert not list(examination._from_probe(seen))
+    (found,) = examination._from_probe(seen | {"diffusion": {"error": "AttributeError"}})
+    assert not found.fatal and "torch.jit.script" in found.cause and "install torch==2.14.1 " in found.fix
 
 
 def test_what_torch_compile_needs(machine, monkeypatch):
@@ -244,7 +251,7 @@ def test_a_working_install(command, machine, tmp_path):
     assert chosen.keys() == ops.declared().keys()
     assert chosen["rope"] == ("torch", "chosen by SGLANG_XPU_PROVIDER") and chosen["lora.linear"][0] == "triton"
     assert {"lora", "models.qwen3_5", "fixes.dwdp", "diffusion.h3"} <= {seam["feature"] for seam in report["seams"]}
-    screen, everything = ("\n".join(doctor._lines(report, flag)) for flag in (False, True))
+    screen, everything = ("\n".join(doctor._lines(report | {"findings": []}, flag)) for flag in (False, True))
     print(screen)
     assert "untested-card" not in [finding["name"] for finding in report["findings"]]
     if DEVICE == "xpu":
@@ -269,6 +276,18 @@ def test_a_seam_that_does_not_match_is_named_with_its_feature():
     assert broken["target"].endswith("._prepare_loaded_model") and broken["state"] == "broken"
     assert (broken["feature"], broken["stops"]) == ("startup", "all")
     assert broken["problem"] == "it takes (self, new), not (self)"
+
+
+def test_a_saved_failure_of_sglangs_kernel_at_our_tiles(tmp_path, monkeypatch):
+    from sglang_xpu.providers.selfcheck.saved import Saved
+    from sglang_xpu.providers.selfcheck.trial import Trial
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    Saved().add({Trial("rope", "triton", "small"): None})
+    saved = Saved(integration.SUPPORTED_SGLANG)
+    saved.add({Trial("sglang_experts", "sglang", "small"): "it is wrong"})
+    (found,) = examination._from_probe({"choices": probe.choices()})
+    assert "sglang_experts (sglang)" in found.cause and found.fix.endswith(f"delete {saved.path}")
 
 
 @pytest.mark.full

@@ -113,7 +113,10 @@ def _from_probe(seen: Stages) -> Iterator[Finding]:
             yield Finding(name, f"{what}: {error}", fix)
     if seen.get("devices", {}).get("inactive"):
         yield _inactive(seen)
-    if error := seen.get("diffusion", {}).get("error"):
+    if "diffusion" in seen and not seen["sglang"].get("scripts", True):
+        cause = "SGLang's MiniMax H3 cannot load: its audio VAE uses torch.jit.script, which this torch no longer has."
+        yield Finding("diffusion", cause, tested.install_command(), fatal=False)
+    elif error := seen.get("diffusion", {}).get("error"):
         fix = _setup_or(_REMOVE, diffusion=True)
         yield Finding("diffusion", f"SGLang's diffusion runtime does not start: {error}", fix, fatal=False)
     if broken := [seam for seam in _seams(seen) if seam["problem"]]:
@@ -124,7 +127,8 @@ def _from_probe(seen: Stages) -> Iterator[Finding]:
         fix = _setup_or(afresh, diffusion=any(seam not in seen["sglang"].get("seams", ()) for seam in broken))
         yield Finding("seams", f"This SGLang has changed what these features use: {names}. {outcome}", fix, fatal)
     if failed := seen.get("choices", {}).get("failed"):
-        fix = f"Run `sglang-xpu verify` for a bug report. To check again, delete {seen['choices']['file']}"
+        files = " and ".join(seen["choices"]["files"])
+        fix = f"Run `sglang-xpu report` for a bug report. To check again, delete {files}"
         yield Finding("self-check", f"An earlier start found fault with {', '.join(failed)}.", fix, settings.strict())
 
 

@@ -34,9 +34,11 @@ def kernel() -> dict[str, Any]:
 
 
 def sglang() -> dict[str, Any]:
+    import torch
+
     from sglang_xpu.integration.core import diagnosis
 
-    return {"seams": diagnosis.seams(), "sgl_kernel": diagnosis.sgl_kernel()}
+    return {"seams": diagnosis.seams(), "sgl_kernel": diagnosis.sgl_kernel(), "scripts": hasattr(torch.jit, "script")}
 
 
 def diffusion() -> dict[str, Any]:
@@ -47,11 +49,13 @@ def diffusion() -> dict[str, Any]:
 
 def choices() -> dict[str, Any]:
     from sglang_xpu import ops, providers
+    from sglang_xpu.cli import _packages
     from sglang_xpu.providers.selfcheck.saved import Saved
 
     providers.check_settings()
-    saved = Saved()
-    failed = {trial: why for trial, why in saved.read().items() if why}
+    # SGLang's own kernels at our tiles have a file for each version of SGLang.
+    files = {saved.path: saved.read() for saved in (Saved(), Saved(_packages.version("sglang") or ""))}
+    failed = {trial: why for outcomes in files.values() for trial, why in outcomes.items() if why}
     for trial, why in failed.items():
         if trial.ordinary:  # the last chance that an implementation gets
             providers.reject(trial.op, trial.provider, f"failed the self-check on [{trial.case}]: {why}")
@@ -62,7 +66,7 @@ def choices() -> dict[str, Any]:
             for name, choice in chosen.items()
         ],
         "failed": sorted({f"{trial.op} ({trial.provider})" for trial in failed}),
-        "file": str(saved.path),
+        "files": [str(path) for path, outcomes in files.items() if any(outcomes.values())],
     }
 
 

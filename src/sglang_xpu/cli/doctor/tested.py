@@ -14,6 +14,13 @@ CARDS = ("B580", "B70", "A770", "Max 1100", "140V")  # those that the simulator 
 _TABLE = 'the table "What ran where" in docs/install.md'
 
 
+def install_command() -> str:
+    """Replaces torch by the release that every install takes, in the same build."""
+    if _packages.torch_has_xpu():
+        return _packages.xpu_torch_command()
+    return _packages.shell(_packages.pip("install", *_torch.REQUIREMENTS))
+
+
 def in_versions(kind: str) -> Iterator[Finding]:
     wheels = {name: found.partition("+")[0] for name, found in _packages.torch_and_triton().items()}
     torch = wheels.pop("torch", None)
@@ -22,11 +29,7 @@ def in_versions(kind: str) -> Iterator[Finding]:
     triton = list(wheels.values())[-1]  # Intel's, if there are two
     if triton.split(".")[:2] != VERSIONS[kind].get(torch, "").split("."):
         cause = f"The tests have not run on torch {torch} with Triton {triton}: see {_TABLE}."
-        if _packages.torch_has_xpu():
-            install = _packages.xpu_torch_command()
-        else:
-            install = _packages.shell(_packages.pip("install", *_torch.REQUIREMENTS))
-        fix = f"Check them with `sglang-xpu verify`, or install the tested ones:\n{install}"
+        fix = f"Check them with `sglang-xpu verify`, or install the tested ones:\n{install_command()}"
         yield Finding("untested-versions", cause, fix, fatal=False)
 
 
