@@ -5,9 +5,10 @@ import importlib.util
 import sys
 
 import diffusion_branches
+import stand_in_order
 import xpu_branches
 
-HOOKS = xpu_branches.HOOKS | diffusion_branches.HOOKS
+HOOKS = xpu_branches.HOOKS | diffusion_branches.HOOKS | stand_in_order.HOOKS
 
 
 class AfterImport(importlib.abc.MetaPathFinder):
