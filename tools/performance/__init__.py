@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tools import marks
-from tools.performance import diffusion, gdn, lora, moe, ops, start
+from tools.performance import diffusion, gdn, lora, moe, ops, sampling, start
 
 ROOT = Path(__file__).parents[2]
 
@@ -12,5 +12,6 @@ def pages() -> dict[Path, str]:
     """What each file should hold."""
     every = {name: text for part in (lora, moe, gdn, diffusion, ops, start) for name, text in part.blocks().items()}
     blocks = {ROOT / "README.md": {"headline": lora.headline()}, ROOT / "docs/performance.md": every}
+    blocks[ROOT / "docs/sampling.md"] = sampling.blocks()
     text = {page: marks.filled(page.read_text(), own) for page, own in blocks.items()}
     return text | {ROOT / "docs/lora-cost.svg": lora.plot()}
