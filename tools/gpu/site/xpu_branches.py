@@ -8,6 +8,7 @@ import sys
 ON_XPU = (
     "sglang.kernels.fused_op",
     "sglang.kernels.ops.sampling.renorm",
+    "sglang.kernels.ops.speculative.reconstruct_tree",
     "sglang.kernels.ops.speculative.spec_tree",
     "sglang.srt.layers.activation",
     "sglang.srt.layers.attention.linear.gdn_backend",
