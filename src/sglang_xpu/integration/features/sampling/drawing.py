@@ -14,6 +14,8 @@ def draw(logits: Tensor, info: Any, positions: Tensor, temperatures: Tensor | No
     seeds = info.sampling_seeds
     if seeds is None:  # SGLang seeds the device's generator with --random-seed, on every rank alike
         seeds = torch.empty_like(info.top_ks, dtype=torch.int64).random_()
+    if positions.shape[0] > logits.shape[0]:  # DP attention pads a batch, and under speculation trims only its logits
+        positions = positions[: logits.shape[0]]
     temperatures = info.temperatures if temperatures is None else temperatures
     # Where the op is left to SGLang, we are called only for what SGLang cannot do on this device.
     run = providers.choice("sampling").run or fallback.draw
