@@ -10,8 +10,9 @@ from sglang_xpu.ops.sampling.kernels import race
 
 TILES = Tiles(
     "sampling",
-    {"BLOCK": 2048, "num_warps": 8},
+    {"BLOCK": 2048, "num_warps": 16},
     space={"BLOCK": (1024, 2048, 4096), "num_warps": (4, 8, 16, 32)},
+    pvc={"num_warps": 8},
     dg2={"num_warps": 32},
     cuda={"num_warps": 4},
 )
