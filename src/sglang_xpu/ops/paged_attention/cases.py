@@ -1,0 +1,266 @@
+"""Inputs for attention over the KV cache."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.ops.core.cases import Case, Maker
+from sglang_xpu.ops.core.op import Work
+from sglang_xpu.ops.core.spec import BF16, FP16, FP32
+from sglang_xpu.ops.paged_attention.layout import Batch, Cache, Mask
+from sglang_xpu.ops.paged_attention.spec import E4M3, E5M2, PagedAttention
+
+Layer = PagedAttention
+Sizes = Sequence[int]
+
+SPARE_SLOTS = 3  # slot 0 and two more belong to no request
+
+
+def _pool(make: Maker, layer: Layer, size: int, slots: int) -> Tensor:
+    """Slot 0 holds NaN, as it may after a graph's padding has written there."""
+    dtype = layer.cache_dtype or layer.dtype
+    if dtype.itemsize > 1:
+        pool = make.normal(slots, layer.kv_heads, size, dtype=dtype)
+        pool[0] = torch.nan
+        return pool
+    values = torch.randn(slots, layer.kv_heads, size, generator=make.generator)
+    values[0] = torch.nan
+    return make.put(values.to(dtype).view(torch.uint8)).view(dtype)  # as integers, it must match bit for bit
+
+
+def _paged(make: Maker, layer: Layer, new: Sizes, cached: Sizes, wide: bool) -> tuple[Cache, Batch, Tensor]:
+    """A cache in which each request's tokens lie scattered, the batch, and the new tokens' slots."""
+    lengths = [count + before for count, before in zip(new, cached, strict=True)]
+    size, width = sum(lengths) + SPARE_SLOTS, max(lengths) + 1
+    order = 1 + torch.randperm(size - 1, generator=make.generator)
+    table, firsts = torch.zeros(len(new) * width, dtype=torch.int64), range((len(new) - 1) * width, -1, -width)
+    owned = order[: sum(lengths)].split(lengths)
+    for first, own in zip(firsts, owned, strict=True):
+        table[first : first + len(own)] = own
+    slots = torch.cat([own[before:] for own, before in zip(owned, cached, strict=True)])
+
+    keys = _pool(make, layer, layer.head_size, size)
+    values = keys[..., : layer.value_size] if layer.cache == "latent" else _pool(make, layer, layer.value_size, size)
+    mapping = torch.cat([order[:1] * 0, order.flip(0)])
+    for own, before in zip(owned, cached, strict=True):
+        if layer.reach:  # what has left the window has been freed
+            mapping[own[: max(before - layer.reach + 1, 0)]] = 0
+    scales = (0.7, 0.7 if layer.cache == "latent" else 1.9) if keys.itemsize == 1 else ()
+    cache = Cache(keys, values, make.put(mapping) if layer.mapped else None, *scales)
+    table = make.put(table if wide else table.int())
+    where = make.ints(firsts, torch.int64), make.ints(cached, torch.int64), max(cached)
+    return cache, Batch(table, *where, make.ints([0, *itertools.accumulate(new)]), tuple(new)), make.put(slots)
+
+
+def _new(make: Maker, layer: Layer, tokens: int, apart: bool = False) -> dict[str, Any]:
+    """q, k and v as a projection leaves them. With `apart`, there are gaps between their heads."""
+    shapes = (layer.heads, layer.head_size), (layer.kv_heads, layer.head_size), (layer.kv_heads, layer.value_size)
+    if apart:
+        q, k, v = (make.normal(tokens, heads, size + 1)[..., 1:] for heads, size in shapes)
+    else:
+        widths = [heads * size for heads, size in shapes]
+        parts = make.normal(tokens, sum(widths)).split(widths, dim=1)
+        q, k, v = (part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True))
+    sinks = layer.sinks and make.normal(layer.heads, dtype=layer.sinks, std=3.0)
+    return {"layer": layer, "q": q, "k": k, "v": v, "scale": 2 * layer.head_size**-0.5, "sinks": sinks}
+
+
+def _mask(make: Maker, layer: Layer, kind: str, new: Sizes, cached: Sizes) -> Mask:
+    """A "tree" in which token t is the child of token (t - 1) // 2, or a "span" of tokens that see each other."""
+    matrices, positions = [], []
+    for count, before in zip(new, cached, strict=True):
+        sees = torch.eye(count) if kind == "tree" else torch.ones(count, count).tril()
+        if kind == "tree":
+            for token in range(1, count):
+                sees[token] += sees[(token - 1) // 2]
+        else:
+            sees[1:-1, 1:-1] = 1
+        matrices.append(torch.cat([torch.zeros(count, before), sees], dim=1).flatten())
+        positions.append(before + sees.sum(1).long() - 1)
+    starts = make.ints([0, *itertools.accumulate(map(len, matrices))][:-1], torch.int64)
+    placed = make.put(torch.cat(positions)) if kind == "tree" and layer.reach else None
+    return Mask(make.put(torch.cat(matrices).to(torch.uint8)), starts, placed)
+
+
+def build_extend(
+    make: Maker, layer: Layer, new: Sizes, cached: Sizes, mask: str = "", stored: bool = False, apart: bool = False
+) -> dict[str, Any]:
+    """With `stored`, the cache holds the new tokens too."""
+    cache, batch, _ = _paged(make, layer, new, cached, wide=False)
+    arguments = _new(make, layer, sum(new), apart) | {"cache": cache, "batch": batch}
+    if stored or layer.cache == "shared":
+        arguments |= {"k": None, "v": None}
+    return arguments | {"mask": _mask(make, layer, mask, new, cached) if mask else None}
+
+
+def build_decode(make: Maker, layer: Layer, cached: Sizes, wide: bool = False, longest: int = 0) -> dict[str, Any]:
+    """`longest` is the bound that a graph would have."""
+    cache, batch, slots = _paged(make, layer, [1] * len(cached), cached, wide)
+    batch = batch._replace(starts=None, counts=(), longest=longest or batch.longest)
+    arguments = _new(make, layer, len(cached)) | {"cache": cache, "batch": batch, "slots": slots}
+    return arguments | {"k": None, "v": None} if layer.cache == "shared" else arguments
+
+
+def build_prompt(make: Maker, layer: Layer, new: Sizes, apart: bool = False) -> dict[str, Any]:
+    zeros = make.ints([0] * len(new), torch.int64)
+    batch = Batch(zeros, zeros, zeros, 0, make.ints([0, *itertools.accumulate(new)]), tuple(new))
+    return _new(make, layer, sum(new), apart) | {"batch": batch}
+
+
+def build_store(make: Maker, layer: Layer, tokens: int, apart: bool = False) -> dict[str, Any]:
+    """The keys range from below an 8-bit cache's smallest value to beyond its largest."""
+    cache, _, slots = _paged(make, layer, [tokens], [0], wide=False)
+    new = _new(make, layer, tokens, apart)
+    if cache.keys.itemsize == 1:
+        new["k"].mul_(make.put(2.0 ** (torch.arange(layer.head_size) * 5 % 36 - 20.0)))
+    return {"layer": layer, "k": new["k"], "v": new["v"], "cache": cache, "slots": slots}
+
+
+def _case(build: Any, layer: Layer, **batch: Any) -> Case:
+    """Named after its batch, and after what is not usual in its layer."""
+    unusual = {f.name: getattr(layer, f.name) for f in dataclasses.fields(layer)[1:]}
+    unusual = {name: value for name, value in unusual.items() if value != getattr(Layer, name, ...)}
+    words = (
+        f"{name}={str(value).replace(' ', '').removeprefix('torch.')}" for name, value in (unusual | batch).items()
+    )
+    return Case(" ".join(words), layer.dtype, lambda make: build(make, layer, **batch))
+
+
+_PLAIN = Layer(FP16, 4, 2, 64, 64)
+_ODD = Layer(FP32, 3, 1, 20, 12)
+_WINDOW = Layer(BF16, 2, 1, 128, 128, mapped=True, window=21, cap=2.0, sinks=BF16)
+_CHUNK = Layer(FP32, 2, 2, 80, 80, mapped=True, chunk=24)
+_LATENT = Layer(BF16, 20, 1, 576, 512, cache="latent")
+_EIGHT_BITS = Layer(BF16, 2, 1, 192, 128, cache_dtype=E4M3)
+_SHARED = Layer(FP16, 2, 1, 256, 256, cache="shared", cache_dtype=E5M2, window=30)
+_ENCODER = Layer(FP32, 2, 2, 32, 32, causal=False, window=19)
+_SINKS = Layer(FP32, 2, 1, 32, 32, sinks=FP32)
+
+DECODE_EDGES = [
+    *(
+        _case(build_decode, layer, cached=(0, 47, 24))
+        for layer in (_PLAIN, _ODD, _WINDOW, _CHUNK, _EIGHT_BITS, _SHARED)
+    ),
+    _case(build_decode, _LATENT, cached=(19,)),
+    _case(build_decode, _SINKS, cached=(530, 3), wide=True, longest=700),
+    _case(build_decode, dataclasses.replace(_SINKS, invariant=True), cached=(520,)),
+]
+VERIFY_EDGES = [
+    _case(build_extend, dataclasses.replace(_PLAIN, drafts=4), new=(4, 4), cached=(0, 37)),
+    _case(build_extend, dataclasses.replace(_SINKS, drafts=3), new=(3,), cached=(515,), mask="tree"),
+    _case(build_extend, dataclasses.replace(_WINDOW, drafts=19), new=(19,), cached=(40,), mask="tree"),
+    _case(build_extend, dataclasses.replace(_CHUNK, drafts=7), new=(7, 7), cached=(22, 5), mask="tree"),
+    _case(build_extend, dataclasses.replace(_SHARED, drafts=5), new=(5,), cached=(33,), mask="tree"),
+]
+PREFILL_EDGES = [
+    _case(build_extend, _PLAIN, new=(70, 1, 0), cached=(37, 16, 4)),
+    _case(build_extend, _ODD, new=(9, 2), cached=(0, 33), apart=True),
+    *(_case(build_extend, layer, new=(35,), cached=(41,)) for layer in (_WINDOW, _CHUNK, _SHARED, _ENCODER)),
+    *(_case(build_extend, layer, new=(4,), cached=(20,)) for layer in (_LATENT, _EIGHT_BITS)),
+    *(_case(build_extend, layer, new=(30, 4), cached=(5, 0), mask="span") for layer in (_SINKS, _WINDOW)),
+    _case(build_extend, _SINKS, new=(2,), cached=(520,)),
+    _case(build_extend, _SINKS, new=(21, 3), cached=(19, 0), stored=True),
+]
+PROMPT_EDGES = [
+    _case(build_prompt, _PLAIN, new=(70, 1, 0)),
+    _case(build_prompt, _ODD, new=(9, 20), apart=True),
+    *(_case(build_prompt, layer, new=(70, 3)) for layer in (_WINDOW, _ENCODER)),
+    _case(build_prompt, Layer(BF16, 1, 1, 192, 128, causal=False), new=(35,)),
+]
+STORE_EDGES = [
+    *(_case(build_store, layer, tokens=21) for layer in (_PLAIN, _WINDOW, _LATENT, _EIGHT_BITS)),
+    _case(build_store, dataclasses.replace(_ODD, cache_dtype=BF16), tokens=5, apart=True),
+    _case(build_store, Layer(FP32, 9, 9, 256, 256, cache_dtype=E5M2), tokens=3),
+    _case(build_store, Layer(FP32, 1, 1, 256, 256, cache_dtype=E4M3), tokens=30),
+]
+
+
+def _near(layer: Layer) -> Layer:
+    """The same kernels with a short window, so that a short case passes it."""
+    return dataclasses.replace(layer, window=min(layer.window, 21), chunk=min(layer.chunk, 24))
+
+
+def _twice(build: Any, layer: Layer, short: dict[str, Any], long: dict[str, Any]) -> list[Case]:
+    """One case past a short window, and one with enough keys to split."""
+    if not layer.reach:
+        return [_case(build, layer, **long)]
+    far = dataclasses.replace(layer, window=layer.window and 600, chunk=layer.chunk and 600)
+    return [_case(build, _near(layer), **short), *([_case(build, far, **long)] if layer.reach > 256 else [])]
+
+
+def decode_checked(layer: Layer) -> list[Case]:
+    if layer.cache == "none" or not layer.causal:
+        return []
+    cases = _twice(build_decode, layer, {"cached": (50, 2)}, {"cached": (520, 2)})
+    if layer.invariant and layer.reach:  # it launches the merge however short its window
+        cases.append(_case(build_decode, _near(layer), cached=(300,)))
+    return [*cases, _case(build_decode, _near(layer), cached=(30,), wide=True)] if layer.branches else cases
+
+
+def verify_checked(layer: Layer) -> list[Case]:
+    if layer.cache == "none" or not layer.drafts:
+        return []
+    batch = {"new": (layer.drafts,) * 2, "cached": (35, 2)}
+    return [_case(build_extend, _near(layer), **batch, **kind) for kind in ({}, {"mask": "tree"})]
+
+
+def prefill_checked(layer: Layer) -> list[Case]:
+    if layer.cache == "none":
+        return []
+    batch = {"new": (20, 1), "cached": (35, 0), "stored": layer.invariant}
+    kinds = [{}, {"mask": "span"}] if layer.spans else [{}]
+    cases = [_case(build_extend, _near(layer), **batch, **kind) for kind in kinds]
+    if not layer.causal and not layer.invariant:  # no decode case reaches the merge
+        far = dataclasses.replace(layer, window=layer.window and 600)
+        cases.append(_case(build_extend, far, new=(2,), cached=(520,)))
+    return cases
+
+
+def prompt_checked(layer: Layer) -> list[Case]:
+    used = layer.cache == "none" or (layer.cache == "own" and not layer.invariant)
+    return [_case(build_prompt, _near(layer), new=(37, 1))] if used else []
+
+
+def store_checked(layer: Layer) -> list[Case]:
+    return [_case(build_store, layer, tokens=5)] if layer.cache in ("own", "latent") else []
+
+
+def decode_timed(layer: Layer) -> list[Case]:
+    sizes = ((8192,), (1024,) * 8) if decode_checked(layer) else ()
+    return [_case(build_decode, layer, cached=cached) for cached in sizes]
+
+
+def verify_timed(layer: Layer) -> list[Case]:
+    return [_case(build_extend, layer, new=(layer.drafts,) * 4, cached=(8192,) * 4)] if verify_checked(layer) else []
+
+
+def prefill_timed(layer: Layer) -> list[Case]:
+    return [_case(build_extend, layer, new=(1024,), cached=(4096,), stored=layer.invariant)] * (layer.cache != "none")
+
+
+def prompt_timed(layer: Layer) -> list[Case]:
+    return [_case(build_prompt, layer, new=(2048,))] if prompt_checked(layer) else []
+
+
+def store_timed(layer: Layer) -> list[Case]:
+    return [_case(build_store, layer, tokens=2048)] if store_checked(layer) else []
+
+
+def work(layer: Layer, q: Tensor, batch: Batch, cache: Cache | None = None, **_: Any) -> Work:
+    size = layer.head_size + layer.value_size
+    stored = layer.kv_heads * (layer.head_size if layer.cache == "latent" else size)
+    pairs = keys = 0
+    for count, before in zip(batch.counts or [1] * len(q), batch.cached.tolist(), strict=True):
+        seen = before + (count + 1) / 2 if layer.causal else before + count
+        pairs += int(count * min(seen, layer.reach or seen))
+        keys += min(before, layer.reach or before) + count
+    moved = keys * stored * (cache.keys if cache else q).itemsize + len(q) * layer.heads * size * q.itemsize
+    return Work(moved, 2 * pairs * layer.heads * size)
+
+
+def store_work(k: Tensor, v: Tensor, **_: Any) -> Work:
+    return Work(2 * (k.nbytes + v.nbytes))

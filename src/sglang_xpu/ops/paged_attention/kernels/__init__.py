@@ -1,0 +1,1 @@
+"""Paged attention in Triton, and the code that launches it."""

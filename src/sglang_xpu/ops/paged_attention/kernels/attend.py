@@ -1,0 +1,307 @@
+"""Flash attention over cached and new keys: one kernel for every kind of step, and one that joins its splits."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from sglang_xpu.ops.core.launch import kernel
+from sglang_xpu.ops.paged_attention.kernels.cache import load_tile, store_tile
+
+UNSEEN = tl.constexpr(-1e30)  # the top score of a query that has seen no key: finite, so that it makes no NaN
+TO_BITS = tl.constexpr(1.4426950408889634)  # exp2 is one instruction
+LONG_SPLIT = tl.constexpr(4096)  # a request takes spare splits rather than make them longer than this
+TRAILER = tl.constexpr(8)  # after a split's result come its log-sum-exp, the number of splits, and padding
+
+
+@triton.jit
+def _earliest(position: tl.tensor, reach: tl.tensor, LOCAL: tl.constexpr) -> tl.tensor:
+    """The first key that a query at this position sees."""
+    return position // reach * reach if LOCAL == "chunk" else tl.maximum(position - reach + 1, 0)
+
+
+@triton.jit
+def _rows_again(top_row: tl.tensor, index: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """A program's rows. `index` is never negative, but the compiler does not know that.
+
+    So it works out here whatever follows from the rows. Otherwise it would do so once, and Intel's would then spill.
+    """
+    return top_row + tl.minimum(index, 0) + tl.arange(0, ROWS)
+
+
+@triton.jit
+def _load_queries(
+    q: tl.tensor,
+    top_row: tl.tensor,
+    count: tl.tensor,
+    stride: tl.tensor,
+    part: tl.tensor,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    PART: tl.constexpr,
+) -> tl.tensor:
+    """`q` points at the top row's token. Rows past the request's end repeat its last token."""
+    row = _rows_again(top_row, part, ROWS)
+    token = tl.minimum(row // GROUP, count - 1) - top_row // GROUP
+    return load_tile(q + (token * stride + row % GROUP * SIZE), part, SIZE, PART, 0)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return tl.dot(a, b, total, input_precision="ieee" if b.dtype == tl.float32 else None)
+
+
+@kernel
+def paged_attention(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    partial: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    mapping: tl.tensor,
+    table: tl.tensor,
+    firsts: tl.tensor,
+    cached: tl.tensor,
+    starts: tl.tensor,
+    sinks: tl.tensor,
+    slots: tl.tensor,
+    allowed: tl.tensor,
+    mask_starts: tl.tensor,
+    positions: tl.tensor,
+    q_stride: tl.int32,
+    k_stride: tl.int32,
+    v_stride: tl.int32,
+    wanted: tl.int32,
+    shortest: tl.int32,
+    reach: tl.int32,
+    scale: tl.float32,
+    k_scale: tl.float32,
+    v_scale: tl.float32,
+    k_inverse: tl.float32,
+    v_inverse: tl.float32,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    LATENT: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    LOCAL: tl.constexpr,
+    CAP: tl.constexpr,
+    UNIT: tl.constexpr,
+    DOT: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+    UNMASKED: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    NEW_KEYS: tl.constexpr,
+    PART: tl.constexpr,
+    VALUES: tl.constexpr,
+) -> None:
+    """out = softmax(scale * q k^T) v, over a request's cached keys and then its new ones. `layout` has the shapes.
+
+    A row is one head of one token. The rows of all heads that share a KV head lie together, so that their keys are read
+    once. A program owns ROWS rows of one request and KV head, VALUES columns of their result, and one split of the
+    cached keys. The last split also takes the new keys, and stores them if there are `slots`. A request with one split
+    writes `out`; the others write `partial`, for `paged_merge`.
+
+    Strides count UNITs of elements, which tells the compiler their alignment. A head wider than PART is multiplied in
+    parts. With UNMASKED, the tiles that every row sees whole get a loop of their own. Tiles of cached keys begin at
+    multiples of KEYS, so a row's sums do not depend on which other rows share its program.
+    """
+    BLOCKS: tl.constexpr = (VALUE_SIZE + VALUES - 1) // VALUES
+    program, request = tl.program_id(0), tl.program_id(1)
+    column, kv_head = program % BLOCKS * VALUES, program // BLOCKS % KV_HEADS
+    top_row = (tl.num_programs(0) - 1 - program) // (BLOCKS * KV_HEADS) * ROWS  # the longest go first
+    top_token = top_row // GROUP
+    if starts is None:
+        first, count = request.to(tl.int64), 1
+    else:
+        first = tl.load(starts + request).to(tl.int64)
+        count = (tl.load(starts + request + 1) - first).to(tl.int32)
+        if top_row >= count * GROUP:
+            return
+    prefix = request * 0 if table is None else tl.load(cached + request).to(tl.int32)
+
+    # These rows see no key outside [low, high), and all of them see those in [low, shared) unless they are LOCAL.
+    low, shared, high = prefix * 0, prefix + count, prefix + count
+    after = prefix + tl.minimum((top_row + ROWS - 1) // GROUP + 1, count)
+    if allowed is not None:
+        shared = prefix
+    elif CAUSAL:
+        shared, high = prefix + top_token + 1, after
+    elif LOCAL == "window":
+        high = tl.minimum(high, after + reach - 1)
+    if LOCAL is not None:
+        low = _earliest(prefix if positions is not None else prefix + top_token, reach, LOCAL)
+
+    split, splits, used = 0, 1, 1
+    if table is not None:
+        split, splits = tl.program_id(2), tl.num_programs(2)
+        begin, end = low // KEYS * KEYS, high if k is None else prefix
+        span = tl.maximum(end - begin, 1)
+        length = tl.maximum((span + splits - 1) // splits, tl.minimum((span + wanted - 1) // wanted, LONG_SPLIT))
+        length = (tl.maximum(length, shortest) + KEYS - 1) // KEYS * KEYS
+        used = (span + length - 1) // length
+        if split >= used:
+            return
+        begin += split * length
+        end = tl.where(low < end, tl.minimum(begin + length, end), begin)
+        table += tl.load(firsts + request)
+        keys += kv_head * SIZE
+        values += kv_head * VALUE_SIZE
+    if k is not None:
+        k += first * k_stride * UNIT + kv_head * SIZE
+        v += first * v_stride * UNIT + kv_head * VALUE_SIZE
+
+    q += (first + top_token) * q_stride * UNIT + kv_head * (GROUP * SIZE)
+    if SIZE <= PART:
+        query = _load_queries(q, top_row, count, q_stride * UNIT, 0, GROUP, SIZE, ROWS, PART)
+    top, total = tl.full((ROWS,), UNSEEN, tl.float32), tl.zeros((ROWS,), tl.float32)
+    mixed = tl.zeros((ROWS, VALUES), tl.float32)
+
+    # Stages 0 and 1 walk the cached keys, 2 and 3 the new ones. The odd ones apply masks.
+    for STAGE in tl.static_range(2 if table is None else 0, 2 if k is None else 4):
+        if STAGE == 2:
+            begin = prefix + tl.maximum(low - prefix, 0) // NEW_KEYS * NEW_KEYS
+            end = tl.where(split == used - 1, high, begin)
+            if DESCRIPTORS:
+                k_tiles = tl.make_tensor_descriptor(k, [count, SIZE], [k_stride * UNIT, 1], [NEW_KEYS, PART])
+                v_tiles = tl.make_tensor_descriptor(v, [count, VALUE_SIZE], [v_stride * UNIT, 1], [NEW_KEYS, VALUES])
+        if UNMASKED or STAGE % 2:
+            stop = end
+            if STAGE % 2 == 0:
+                stop = begin + tl.maximum(tl.minimum(shared, end) - begin, 0) // KEYS * KEYS
+            factor = scale * k_scale if MANTISSA and STAGE < 2 else scale
+            for start in range(begin, stop, KEYS if STAGE < 2 else NEW_KEYS):
+                at = start + tl.arange(0, KEYS if STAGE < 2 else NEW_KEYS)
+                # A key outside the range gets no weight. It is read as one inside, since its own slot may hold NaN.
+                inside = at
+                if STAGE % 2:
+                    inside = tl.minimum(at if LOCAL is None else tl.maximum(at, low), stop - 1)
+                if STAGE < 2:
+                    slot = tl.load(table + inside).to(tl.int64)
+                    if mapping is not None:
+                        slot = tl.load(mapping + slot)
+                    k_rows = keys + slot * (KV_HEADS * SIZE)
+                    v_rows = values + slot * (KV_HEADS * (SIZE if LATENT else VALUE_SIZE))
+                elif not DESCRIPTORS:
+                    k_rows = k + (inside - prefix).to(tl.int64) * k_stride * UNIT
+                    v_rows = v + (inside - prefix).to(tl.int64) * v_stride * UNIT
+
+                scores = tl.zeros((ROWS, KEYS if STAGE < 2 else NEW_KEYS), tl.float32)
+                for part in range(0, SIZE, PART):
+                    if STAGE >= 2 and DESCRIPTORS:
+                        key = k_tiles.load([start - prefix, part])
+                    else:
+                        key = load_tile(k_rows, part, SIZE, PART, MANTISSA if STAGE < 2 else 0).to(q.dtype.element_ty)
+                    if SIZE > PART:
+                        query = _load_queries(q, top_row, count, q_stride * UNIT, part, GROUP, SIZE, ROWS, PART)
+                    if DOT:
+                        scores = _dot(query, key.T, scores)
+                    else:
+                        scores += tl.sum(query.to(tl.float32)[:, None, :] * key.to(tl.float32)[None, :, :], 2)
+                to_bits = factor * TO_BITS
+                if CAP > 0:
+                    scores, to_bits = libdevice.tanh(scores * (factor / CAP)), CAP * TO_BITS
+
+                if STAGE % 2:
+                    row = _rows_again(top_row, start, ROWS)
+                    token = tl.minimum(row // GROUP, count - 1)
+                    position = prefix + token if positions is None else tl.load(positions + first + token).to(tl.int32)
+                    visible = (at < stop)[None, :]
+                    if STAGE == 3 or k is None:
+                        if allowed is not None:
+                            place = tl.load(mask_starts + request) + token.to(tl.int64) * (prefix + count)
+                            new = visible & (at >= prefix)[None, :]
+                            visible = visible & (tl.load(allowed + place[:, None] + at[None, :], new, 1) != 0)
+                        elif CAUSAL:
+                            visible = visible & (((at - prefix) * GROUP)[None, :] <= row[:, None])
+                        if positions is not None:
+                            depth = tl.load(positions + first + tl.maximum(inside - prefix, 0)).to(tl.int32)
+                            at = tl.where(at < prefix, at, depth)
+                    if LOCAL is not None:
+                        visible = visible & (at[None, :] >= _earliest(position, reach, LOCAL)[:, None])
+                    if LOCAL == "window" and not CAUSAL:
+                        visible = visible & (at[None, :] < position[:, None] + reach)
+                    scores = tl.where(visible, scores, float("-inf"))
+
+                new_top = tl.maximum(top, tl.max(scores, 1) * to_bits)
+                fade, weights = tl.exp2(top - new_top), tl.exp2(scores * to_bits - new_top[:, None])
+                top, total = new_top, total * fade + tl.sum(weights, 1)
+                if STAGE >= 2 and DESCRIPTORS:
+                    value = v_tiles.load([start - prefix, column])
+                else:
+                    value = load_tile(v_rows, column, VALUE_SIZE, VALUES, MANTISSA if STAGE < 2 else 0)
+                    value = value.to(q.dtype.element_ty)
+                mixed *= fade[:, None]
+                if DOT:
+                    mixed = _dot(weights.to(value.dtype), value, mixed)
+                else:  # with the keys in the middle, Triton would make a `tl.dot` of this
+                    mixed += tl.sum(weights.T[:, :, None] * value.to(tl.float32)[:, None, :], 0)
+            begin = stop
+        if STAGE == 1 and MANTISSA:
+            mixed *= v_scale
+
+    row = _rows_again(top_row, end, ROWS)
+    head = kv_head * GROUP + row % GROUP
+    if sinks is not None:
+        sink = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * TO_BITS, UNSEEN)
+        new_top = tl.maximum(top, sink)
+        fade = tl.exp2(top - new_top)
+        top, total, mixed = new_top, total * fade + tl.exp2(sink - new_top), mixed * fade[:, None]
+    total = tl.where(total == 0, 1.0, total)  # a row that sees nothing of this split
+    mixed *= (1 / total)[:, None]
+    live, top_result = row < count * GROUP, (first + top_token) * (KV_HEADS * GROUP)
+    result = (row // GROUP - top_token) * (KV_HEADS * GROUP) + head
+    out += top_result * VALUE_SIZE
+    across = column + tl.arange(0, VALUES)[None, :]
+    written = live[:, None] & (across < VALUE_SIZE)
+    if used == 1:
+        tl.store(out + (result[:, None] * VALUE_SIZE + across), mixed.to(out.dtype.element_ty), written)
+    if table is not None:  # noqa: SIM102
+        if splits > 1:
+            partial += (top_result * splits + split) * (VALUE_SIZE + TRAILER)
+            results = partial + result * splits * (VALUE_SIZE + TRAILER)
+            if used > 1:
+                tl.store(results[:, None] + across, mixed, written)
+            tl.store(results + VALUE_SIZE, top + tl.log2(total), live & (column == 0))
+            tl.store(results + VALUE_SIZE + 1, used * 1.0, live & (column == 0))
+
+    if slots is not None:  # noqa: SIM102
+        if (split == used - 1) & (top_row == 0) & (column == 0):
+            target = tl.load(slots + request).to(tl.int64)
+            if mapping is not None:
+                target = tl.load(mapping + target)
+            for part in tl.static_range(0, SIZE if SIZE > VALUE_SIZE else VALUE_SIZE, 256):
+                each = part + tl.arange(0, 256)
+                store_tile(keys + target * (KV_HEADS * SIZE) + each, k + each, each < SIZE, k_inverse, MANTISSA)
+                if not LATENT:
+                    v_target = values + target * (KV_HEADS * VALUE_SIZE) + each
+                    store_tile(v_target, v + each, each < VALUE_SIZE, v_inverse, MANTISSA)
+
+
+@kernel
+def paged_merge(
+    partial: tl.tensor,
+    out: tl.tensor,
+    splits: tl.int32,
+    VALUE_SIZE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Weighs the results of a row's splits by their sums. A program owns COLUMNS columns of one row."""
+    row = tl.program_id(0).to(tl.int64)
+    partial += row * splits * (VALUE_SIZE + TRAILER)
+    used = tl.load(partial + VALUE_SIZE + 1).to(tl.int32)
+    if used == 1:
+        return
+    split, column = tl.arange(0, SPLITS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    results, real = partial + split * (VALUE_SIZE + TRAILER), split < tl.minimum(used, splits)
+    sums = tl.load(results + VALUE_SIZE, real, float("-inf"))
+    tile = tl.load(results[:, None] + column[None, :], real[:, None] & (column < VALUE_SIZE)[None, :], 0.0)
+    weights = tl.exp2(sums - tl.max(sums, 0))
+    merged = tl.sum(tile * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + row * VALUE_SIZE + column, merged.to(out.dtype.element_ty), column < VALUE_SIZE)

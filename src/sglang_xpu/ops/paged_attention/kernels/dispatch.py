@@ -1,0 +1,140 @@
+"""Splits a batch's keys among programs, and launches the kernels. `reference` says what each op does."""
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.ops.paged_attention.kernels import plans
+from sglang_xpu.ops.paged_attention.kernels.attend import TRAILER
+from sglang_xpu.ops.paged_attention.layout import Batch, Cache, Mask
+from sglang_xpu.ops.paged_attention.spec import PagedAttention
+
+UNSPLIT = 512  # for so few keys, a second launch costs the CPU more than splits would save the device
+SPARE_SPLITS = 8  # for a long request in a batch that fills the device without splits
+INVARIANT_SPLITS = 16
+
+_TRAILER = TRAILER.value
+_THREE_NONES: tuple[Tensor | None, ...] = None, None, None
+_NO_CACHE = None, None, None, 1.0, 1.0
+
+
+def _rows(x: Tensor, size: int, unit: int) -> tuple[Tensor, int]:
+    """x with each token's heads side by side and aligned, and its stride in units."""
+    strides = x.stride()
+    apart = len(strides) == 3 and strides[1] != size and x.shape[1] > 1
+    if apart or strides[-1] != 1 or strides[0] % unit or x.data_ptr() & 15:
+        x = x.clone(memory_format=torch.contiguous_format)
+        return x, x.stride(0) // unit
+    return x, strides[0] // unit
+
+
+def _splits(layer: PagedAttention, plan: plans.Plan, programs: int, longest: int, few: bool) -> tuple[int, int, int]:
+    """How many splits to launch, how many of them a request of usual length takes, and the fewest keys in one."""
+    if layer.invariant:  # a request's splits then follow from its own length alone
+        return (INVARIANT_SPLITS if few and longest > UNSPLIT // 2 else 1), INVARIANT_SPLITS, UNSPLIT
+    longest = min(longest, layer.reach or longest)
+    if longest <= UNSPLIT:
+        return 1, 1, UNSPLIT
+    wanted = max(plan.full // programs, 1)
+    spare = min(SPARE_SPLITS * plan.full // programs, SPARE_SPLITS, longest // 2048) if few else 1
+    return min(max(wanted, spare), plan.most_splits, -(-longest // plan.shortest)), wanted, plan.shortest
+
+
+def _attend(
+    layer: PagedAttention,
+    queries: int,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cache: Cache | None,
+    batch: Batch,
+    scale: float,
+    sinks: Tensor | None,
+    slots: Tensor | None = None,
+    mask: Mask | None = None,
+) -> Tensor:
+    """Every layer of every eager token runs this, so it calls as little as it can."""
+    plan = plans.attention(layer, queries)
+    table, firsts, cached, longest, starts, counts = batch
+    heads, value_size, unit = layer.heads, layer.value_size, plan.unit
+    tokens, k_stride, v_stride = q.shape[0], 0, 0
+    q, q_stride = _rows(q, layer.head_size, unit)
+    if k is not None and v is not None:
+        k, k_stride = _rows(k, layer.head_size, unit)
+        v, v_stride = _rows(v, value_size, unit)
+    requests, count = (tokens, 1) if starts is None else (len(counts), max(counts))
+    each = -(-count * (heads // layer.kv_heads) // plan.rows) * plan.across
+    out = q.new_empty((tokens, heads * value_size))
+    if not tokens:
+        return out
+    splits, wanted, shortest, partial, pages = 1, 1, 1, None, _THREE_NONES
+    if cache is not None:
+        if starts is not None:
+            tokens = sum(counts)  # q may end in padding
+        splits, wanted, shortest = _splits(layer, plan, each * requests, longest, queries > 0)
+        size = tokens * heads * splits * (value_size + _TRAILER) if splits > 1 else 1
+        partial, pages = q.new_empty(size, dtype=torch.float32), (table, firsts, cached)
+    keys, values, mapping, k_scale, v_scale = cache or _NO_CACHE
+    plan.attend(
+        (each, requests, splits),
+        *(q, k, v, out, partial, keys, values, mapping, *pages, starts, sinks, slots, *(mask or _THREE_NONES)),
+        *(q_stride, k_stride, v_stride, wanted, shortest, layer.window or layer.chunk),
+        *(scale, k_scale, v_scale, 1 / k_scale, 1 / v_scale),
+    )
+    if splits > 1:
+        plan.merge((tokens * heads, plan.merge_across), partial, out, splits)
+    return out
+
+
+def decode(
+    layer: PagedAttention,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cache: Cache,
+    batch: Batch,
+    scale: float,
+    sinks: Tensor | None,
+    slots: Tensor,
+) -> Tensor:
+    return _attend(layer, 1, q, k, v, cache, batch, scale, sinks, None if k is None else slots)
+
+
+def verify(
+    layer: PagedAttention,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cache: Cache,
+    batch: Batch,
+    scale: float,
+    sinks: Tensor | None,
+    mask: Mask | None,
+) -> Tensor:
+    return _attend(layer, max(layer.drafts, 1), q, k, v, cache, batch, scale, sinks, mask=mask)
+
+
+def prefill(
+    layer: PagedAttention,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cache: Cache,
+    batch: Batch,
+    scale: float,
+    sinks: Tensor | None,
+    mask: Mask | None,
+) -> Tensor:
+    return _attend(layer, 0, q, k, v, cache, batch, scale, sinks, mask=mask)
+
+
+def prompt(
+    layer: PagedAttention, q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: float, sinks: Tensor | None
+) -> Tensor:
+    return _attend(layer, 0, q, k, v, None, batch, scale, sinks)
+
+
+def store(layer: PagedAttention, k: Tensor, v: Tensor, cache: Cache, slots: Tensor) -> None:
+    launch, rows, across, unit = plans.store(layer)
+    (k, k_stride), (v, v_stride) = _rows(k, layer.head_size, unit), _rows(v, layer.value_size, unit)
+    tokens, inverses = k.shape[0], (1 / cache.k_scale, 1 / cache.v_scale)
+    launch((-(-tokens // rows), across), k, v, *cache[:3], slots, tokens, k_stride, v_stride, *inverses)

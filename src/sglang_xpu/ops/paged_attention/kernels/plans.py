@@ -1,0 +1,119 @@
+"""The tiles, and all else about a layer's launches that does not depend on the batch."""
+
+import math
+from typing import Any, NamedTuple
+
+from sglang_xpu import device
+from sglang_xpu.ops.core.launch import Binding
+from sglang_xpu.ops.core.tiles import Tiles, cdiv, next_power_of_2
+from sglang_xpu.ops.paged_attention.kernels.attend import paged_attention, paged_merge
+from sglang_xpu.ops.paged_attention.kernels.cache import paged_store
+from sglang_xpu.ops.paged_attention.spec import E4M3, E5M2, PagedAttention
+
+MANTISSAS: dict[Any, int] = {E4M3: 3, E5M2: 2}
+
+# ROWS is the most rows in a program. PART and VALUES are the most columns of a key and of a value that it holds at
+# once. FILL is how many programs keep one core busy, and SHORTEST is the fewest keys that are worth a split.
+_INTEL = {"num_stages": 2, "grf_mode": "256", "FILL": 4, "SHORTEST": 256}
+_NO_DOT = {"ROWS": 4, "KEYS": 16, "PART": 128, "VALUES": 128, "num_warps": 8, "warp_size": 16}
+_SPACE = {"KEYS": (16, 32, 64, 128), "num_warps": (4, 8, 16), "num_stages": (2, 3, 4), "FILL": (1, 2, 4, 8)}
+
+
+def _table(name: str, bmg: tuple[int, ...], cuda: tuple[int, ...], **more: Any) -> Tiles:
+    names = "ROWS", "KEYS", "PART", "VALUES", "num_warps", "num_stages", "FILL", "SHORTEST"
+    default, nvidia = (dict(zip(names, row, strict=False)) for row in (bmg, cuda))
+    return Tiles(f"paged_attention{name}", _INTEL | default, _SPACE, cuda=nvidia, dg2=_NO_DOT | more)
+
+
+# For heads of up to 256 bytes, up to 512, and more.
+DECODE = (
+    _table(".decode", (16, 16, 128, 128, 4), cuda=(64, 64, 128, 128, 4, 2, 4, 64)),
+    _table(".decode:wide", (16, 16, 64, 128, 4), cuda=(32, 64, 256, 256, 4, 2, 2, 64)),
+    _table(".decode:widest", (16, 16, 64, 128, 4), cuda=(16, 32, 128, 512, 4, 2, 2, 64)),
+)
+PREFILL = (
+    _table(":prefill", (128, 16, 128, 128, 16), cuda=(128, 64, 128, 128, 4, 2, 2, 256)),
+    _table(":wide prefill", (128, 16, 64, 64, 16), cuda=(128, 64, 256, 256, 8, 2, 1, 256)),
+    _table(":widest prefill", (128, 16, 64, 64, 16), cuda=(64, 32, 64, 256, 8, 2, 1, 256)),
+)
+MERGE = Tiles("paged_attention:merge", {"SPLITS": 32, "COLUMNS": 128, "num_warps": 4}, cuda={"SPLITS": 64})
+STORE = Tiles("paged_attention.store", {"ELEMENTS": 2048, "num_warps": 8})
+
+
+class Plan(NamedTuple):
+    attend: Binding
+    merge: Binding
+    rows: int  # in a tile
+    across: int  # programs for each tile of rows
+    merge_across: int
+    full: int  # programs that fill the device
+    most_splits: int
+    shortest: int
+    unit: int
+
+
+def unit_of(layer: PagedAttention) -> int:
+    """The elements in which strides are counted: up to 16 bytes of them."""
+    return math.gcd(layer.head_size, layer.value_size, 8)
+
+
+def _columns(size: int, most: int) -> int:
+    """One block for a head that fits. For one that does not, blocks that divide it if there are such."""
+    if size <= most:
+        return max(next_power_of_2(size), 16)
+    return math.gcd(size, most) if size % 64 == 0 else most
+
+
+@device.planned
+def attention(layer: PagedAttention, queries: int) -> Plan:
+    """`queries` is the usual number of a request's new tokens, or 0 for a prefill."""
+    here, group = device.current(), layer.heads // layer.kv_heads
+    width = max(layer.head_size, layer.value_size) * layer.dtype.itemsize
+    tiles = (DECODE if queries else PREFILL)[(width > 256) + (width > 512)].pick()
+    fill, shortest, unit = tiles.pop("FILL"), tiles.pop("SHORTEST"), unit_of(layer)
+    if queries:
+        tiles["ROWS"] = min(max(next_power_of_2(queries * group), 16 if here.matrix_units else 1), tiles["ROWS"])
+    tiles["PART"], tiles["VALUES"] = (
+        _columns(layer.head_size, tiles["PART"]),
+        _columns(layer.value_size, tiles["VALUES"]),
+    )
+    # Intel's block loads need rows of 64 bytes.
+    blocks = here.matrix_units and unit == 8 and min(layer.head_size, layer.value_size) * layer.dtype.itemsize >= 64
+    attend = paged_attention.bind(
+        GROUP=group,
+        KV_HEADS=layer.kv_heads,
+        SIZE=layer.head_size,
+        VALUE_SIZE=layer.value_size,
+        LATENT=layer.cache == "latent",
+        MANTISSA=MANTISSAS.get(layer.cache_dtype, 0),
+        CAUSAL=layer.causal,
+        LOCAL="window" if layer.window else "chunk" if layer.chunk else None,
+        CAP=layer.cap,
+        UNIT=unit,
+        DOT=here.matrix_units,
+        DESCRIPTORS=blocks and not queries,
+        UNMASKED=here.matrix_units and not (queries or layer.reach or layer.invariant),
+        NEW_KEYS=min(tiles["KEYS"], 16) if queries else tiles["KEYS"],
+        **tiles,
+    )
+    merging = MERGE.pick()
+    merging["COLUMNS"] = min(merging["COLUMNS"], next_power_of_2(layer.value_size))
+    merge = paged_merge.bind(VALUE_SIZE=layer.value_size, **merging)
+    across = layer.kv_heads * cdiv(layer.value_size, tiles["VALUES"])
+    merge_across = cdiv(layer.value_size, merging["COLUMNS"])
+    return Plan(
+        attend, merge, tiles["ROWS"], across, merge_across, fill * here.cores, merging["SPLITS"], shortest, unit
+    )
+
+
+@device.planned
+def store(layer: PagedAttention) -> tuple[Binding, int, int, int]:
+    """The launch, its rows, its programs across a row, and the unit of strides."""
+    k_width = layer.kv_heads * layer.head_size
+    v_width = 0 if layer.cache == "latent" else layer.kv_heads * layer.value_size
+    tiles, width = STORE.pick(), max(k_width, v_width)
+    columns = min(next_power_of_2(width), tiles["ELEMENTS"])
+    rows, mantissa = tiles.pop("ELEMENTS") // columns, MANTISSAS.get(layer.cache_dtype, 0)
+    sizes = {"K_WIDTH": k_width, "V_WIDTH": v_width, "ROWS": rows, "COLUMNS": columns}
+    launch = paged_store.bind(**sizes, MANTISSA=mantissa, UNIT=unit_of(layer), **tiles)
+    return launch, rows, cdiv(width, columns), unit_of(layer)

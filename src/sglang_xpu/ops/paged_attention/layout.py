@@ -1,0 +1,43 @@
+"""How the tensors lie.
+
+q is [tokens, heads, head_size], or the same with its last two dimensions joined. k and v are the new tokens' keys and
+values, [tokens, kv_heads, size]. They are None where the cache holds them already. The result is
+[tokens, heads * value_size].
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Cache(NamedTuple):
+    """One layer's keys and values, each [slots, kv_heads, size] and contiguous. Latent values are a view of keys."""
+
+    keys: Tensor
+    values: Tensor
+    mapping: Tensor | None = None  # int64: slot s of a batch is slot mapping[s] here
+    k_scale: float = 1.0  # an 8-bit cache holds k / k_scale and v / v_scale
+    v_scale: float = 1.0
+
+
+class Batch(NamedTuple):
+    """Token p of request r has the slot table[firsts[r] + p], at any page size."""
+
+    table: Tensor
+    firsts: Tensor  # int64 [requests]
+    cached: Tensor  # int64 [requests]: how many tokens come before the new ones
+    longest: int  # no value of `cached` is larger
+    starts: Tensor | None = None  # int32 [requests + 1]: each request's first row of q. None in a decode step.
+    counts: Sequence[int] = ()  # the differences of `starts`, on the CPU
+
+
+class Mask(NamedTuple):
+    """Which new tokens each new token sees, in place of causality.
+
+    Request r has a matrix [count, cached + count] from starts[r] on. Its columns for cached tokens are not read.
+    """
+
+    allowed: Tensor  # uint8
+    starts: Tensor  # int64 [requests]
+    positions: Tensor | None = None  # int64 [tokens]: in a tree, a token's position is not its row

@@ -1,0 +1,56 @@
+"""One attention layer that reads the KV cache. The ops take this record as their first argument."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from sglang_xpu.ops.core.spec import BF16, FP16, LLAMA_1B, LLAMA_8B, QWEN3_5, QWEN3_MOE, Spec
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+@dataclass(frozen=True)
+class PagedAttention(Spec):
+    heads: int
+    kv_heads: int
+    head_size: int  # of q and k
+    value_size: int
+    # "own": it stores its keys and values. "latent": its values are the first columns of its keys, as in MLA.
+    # "shared": it reads what another layer stored. "none": it sees only prompts that have no cached prefix.
+    cache: Literal["own", "latent", "shared", "none"] = "own"
+    cache_dtype: torch.dtype | None = None  # where it is not `dtype`
+    mapped: bool = False  # its cache has slot numbers of its own: see `Cache.mapping`
+    causal: bool = True
+    window: int = 0  # a query sees only keys that are fewer than this many tokens away
+    chunk: int = 0  # a query sees only keys in its own run of this many tokens
+    cap: float = 0.0  # scores become cap * tanh(score / cap)
+    sinks: torch.dtype | None = None  # the type of its sinks: a score for each head that joins only the denominator
+    spans: bool = False  # a prefill may bring a mask, so that an image's tokens see each other
+    drafts: int = 0  # with speculation, the tokens that a request verifies in one step
+    branches: bool = False  # it also decodes a draft's branches, whose table has 64 bits
+    invariant: bool = False  # a request must get the same bits in any batch and however its prompt is cut
+
+    @property
+    def reach(self) -> int:
+        """The most keys that a causal query sees, or 0 for all."""
+        return self.window or self.chunk
+
+
+EXAMPLES = {
+    LLAMA_8B: [PagedAttention(FP16, 32, 8, 128, 128)],
+    LLAMA_1B: [PagedAttention(BF16, 32, 8, 64, 64)],
+    QWEN3_MOE: [PagedAttention(BF16, 32, 4, 128, 128)],
+    QWEN3_5: [PagedAttention(BF16, 16, 4, 256, 256)],
+    "Llama-3.1-8B with EAGLE and an fp8 cache": [PagedAttention(BF16, 32, 8, 128, 128, cache_dtype=E4M3, drafts=4)],
+    "gpt-oss-20b": [PagedAttention(BF16, 64, 8, 64, 64, mapped=True, window=128, sinks=BF16)],
+    "Gemma-2-9B": [PagedAttention(BF16, 16, 8, 256, 256, window=4096, cap=50.0)],
+    "Gemma-4-31B": [
+        PagedAttention(BF16, 32, 16, 256, 256, mapped=True, window=1024, spans=True),
+        PagedAttention(BF16, 32, 4, 512, 512),
+    ],
+    "DeepSeek-V2-Lite": [
+        PagedAttention(BF16, 16, 1, 576, 512, cache="latent"),
+        PagedAttention(BF16, 16, 16, 192, 128, cache="none"),
+    ],
+}
