@@ -108,6 +108,8 @@ def test_an_8_bit_cache_keeps_tiles_that_its_dot_can_take():
 )
 def test_the_engine_serves_with_our_tiles(chip, launches):
     model = models.llama(head_dim=128, num_hidden_layers=1)
-    with serve(model, setup=functools.partial(pose_as, chip)) as engine:
+    with serve(
+        model, setup=functools.partial(pose_as, chip), env={"SGLANG_XPU_PROVIDER": "paged_attention=sglang"}
+    ) as engine:
         assert engine.compare([None, None]).error < harness.TOLERANCE
         assert engine.in_workers(seen) == [launches]

@@ -12,7 +12,8 @@ MIXED = ["r1", None, "r24", "r8"]
 FAR = 0.4  # ten times the widest tolerance
 
 # One list for both rigs: what is measured on the NVIDIA one is what an XPU would call.
-COMMON_OPS = {"kv_cache", "lora.linear", "lora.embedding", "norm.rms", "norm.add_rms", "rope"}
+ATTENTION_OPS = {"paged_attention.prompt", "paged_attention.store", "paged_attention.decode"}
+COMMON_OPS = ATTENTION_OPS | {"lora.linear", "lora.embedding", "norm.rms", "norm.add_rms", "rope"}
 
 
 def mixed_ranks(model):
@@ -148,7 +149,6 @@ def test_graphs_follow_the_adapters_of_each_batch():
     ],
 )
 def test_other_dtypes(dtype, tolerance):
-    """On the rig, SGLang's float32 attention multiplies in TF32."""
     model = models.llama()
     with serve(model, adapters=mixed_ranks(model), dtype=dtype) as engine:
         assert_right(engine.compare(MIXED), tolerance)

@@ -7,6 +7,7 @@ from sglang_xpu.ops.activation.spec import Activation
 from sglang_xpu.ops.kv_cache.spec import KvStore
 from sglang_xpu.ops.lora.spec import LoraLinear
 from sglang_xpu.ops.norm.spec import Norm, ResidualNorm
+from sglang_xpu.ops.paged_attention.spec import PagedAttention
 from sglang_xpu.ops.rope.spec import Rope
 from sglang_xpu.providers.tuned import Outline
 from tests.harness import DTYPE, TOLERANCE, EngineError, faults, inside, models, serve
@@ -54,6 +55,7 @@ def test_each_rank_checks_its_own_share_of_the_model(ranks):
             Activation(dtype, inner),
             Rope(dtype, (4 // ranks, 2 // ranks), 16, strides, True, torch.float32, rotary=16),
             KvStore(dtype, keys, strides),
+            PagedAttention(dtype, 4 // ranks, 2 // ranks, 16, 16),
             LoraLinear(dtype, 64, (queries, keys, keys), 8),
             LoraLinear(dtype, queries, (64,), 8),
             LoraLinear(dtype, 64, (inner, inner), 8, feeds_silu=True),

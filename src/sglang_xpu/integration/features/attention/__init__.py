@@ -1,9 +1,14 @@
-"""Attention over the KV cache."""
+"""Attention over the KV cache: our kernels behind SGLang's `triton` back end, and Intel tiles for SGLang's own."""
 
 from sglang_xpu.integration.core import stand_in
 from sglang_xpu.integration.core.feature import Feature, Launch, Part
 
-FEATURE = Feature("attention", parts={"tiles": Part(instead="attention runs at SGLang's own tiles, which is slower")})
+FEATURE = Feature(
+    "attention",
+    parts={"tiles": Part(instead="SGLang's attention kernels run at their own tiles, which is slower")},
+    families=("paged_attention",),
+    sglang_has=("paged_attention",),
+)
 
 
 def resolve_arguments(launch: Launch) -> None:

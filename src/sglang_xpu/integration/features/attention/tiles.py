@@ -132,7 +132,9 @@ def read_specs(layers: Any) -> Iterator[CachedAttention]:
     from sglang.srt.layers.radix_attention import RadixAttention  # the checking process has no use for these
     from sglang.srt.runtime_context import attention_backends
 
-    if "triton" in attention_backends():
+    from sglang_xpu.integration.features.attention import specs
+
+    if "triton" in attention_backends() and not specs.served(layers):
         for layer in layers.of(RadixAttention):
             if _row(PREFILL, layer.head_dim):
                 yield CachedAttention(layers.dtype, layer.tp_q_head_num, layer.tp_k_head_num, layer.head_dim)

@@ -1,0 +1,53 @@
+"""Which models and caches our attention serves. SGLang's kernels keep the rest; docs/attention.md lists them."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.runtime_context import get_exec, get_parallel
+
+from sglang_xpu import ops, providers
+from sglang_xpu.ops.paged_attention.spec import E4M3, E5M2
+
+FAMILY = "paged_attention"
+CACHE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, E4M3, E5M2)
+
+# By the start of the name of SGLang's module: the models that add a bias to scores, ask for their sums, or read the
+# back end's own tables. Nothing in their layers shows it before the first call.
+UNUSUAL = ("inkling", "iquest_q1", "dots3", "sarvam_moe", "unlimited_ocr")
+
+
+def why_not_model(model: torch.nn.Module) -> str | None:
+    names = [name for name, op in ops.declared().items() if op.family == FAMILY]
+    if providers.by_hand("attention") == "sglang" or "sglang" in map(providers.by_hand, names):
+        return "SGLANG_XPU_PROVIDER says so"
+    if get_exec().dllm.dllm_algorithm is not None:
+        return "this is a diffusion language model"
+    if get_parallel().attn_dcp_size > 1:
+        return "the context is divided among GPUs"
+    if type(model).__module__.removeprefix("sglang.srt.models.").startswith(UNUSUAL):
+        return f"{type(model).__name__} asks for more than ours offers"
+    for layer in model.modules():
+        if isinstance(layer, RadixAttention):
+            if layer.is_cross_attention:
+                return "the model has cross attention"
+            if layer.xai_temperature_len > 0 or layer.window_anchor_at_start or layer.out_dtype:
+                return "the model has a temperature by position, an anchored window or another type of output"
+    return None
+
+
+def why_not_cache(runner: Any) -> str | None:
+    pool = runner.token_to_kv_pool
+    own_numbers = getattr(pool, "follows_target_swa_ids", False)
+    if runner.runner_ids.is_translating or own_numbers or getattr(runner.token_to_kv_pool_allocator, "swa_req_ring", 0):
+        return "the KV cache renumbers its slots"
+    for part in pool.layer_router.sub_pools():
+        view = pool.layer_router.view(part.name)
+        if type(view) not in (MHATokenToKVPool, MLATokenToKVPool):
+            return f"the KV cache is a {type(view).__name__}"
+        if getattr(view, "kv_cache_layout", "nhd") != "nhd":
+            return f"the KV cache has the layout {view.kv_cache_layout}"
+        if view.dtype not in CACHE_DTYPES or getattr(view, "is_quantized_kv_cache", False):
+            return "the KV cache is quantised in blocks"
+    return None

@@ -1,0 +1,95 @@
+"""Reads what each attention layer asks for."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from sglang.srt.configs.model_config import AttentionArch
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.mem_cache.kv_cache_dtype import configure_kv_cache_dtype
+from sglang.srt.runtime_context import attention_backends, get_exec, get_model, get_spec
+
+from sglang_xpu.integration.core.layers import Layers
+from sglang_xpu.integration.features.attention import scope
+from sglang_xpu.ops.paged_attention.spec import PagedAttention
+
+SINKS = ("sinks", "attention_sink_bias", "softmax_offset")  # the names under which models keep them
+
+
+def _cache(config: Any, block: Any, layer: RadixAttention) -> Any:
+    if config.attention_arch == AttentionArch.MLA:
+        return "none" if layer is getattr(block, "attn_mha", None) else "latent"
+    return "shared" if getattr(block, "is_kv_shared_layer", False) else "own"
+
+
+def _has_spans(layers: Layers, windowed: bool) -> bool:
+    """Gemma 3 shows an image whole to every layer, and Gemma 4, if it is configured to, to those with a window."""
+    if not hasattr(layers.model, "prepare_attn_masks"):
+        return False
+    text = layers.config.hf_text_config
+    return "gemma4" not in text.model_type or (text.use_bidirectional_attention == "vision" and windowed)
+
+
+def describe(layers: Layers) -> Iterator[tuple[RadixAttention, PagedAttention]]:
+    """Each layer with its spec, less what `in_cache` adds."""
+    config = layers.config
+    for block, layer in layers.with_parents(RadixAttention):
+        window = max(layer.sliding_window_size + 1, 0)  # SGLang does not count the query's own key
+        chunk = (config.attention_chunk_size or 0) if layer.use_irope and not window else 0
+        sinks = [found for name in SINKS if (found := getattr(block, name, None)) is not None]
+        spec = PagedAttention(
+            layers.dtype,
+            layer.tp_q_head_num,
+            layer.tp_k_head_num,
+            layer.qk_head_dim,
+            layer.v_head_dim,
+            cache=_cache(config, block, layer),
+            causal=layer.attn_type != AttentionType.ENCODER_ONLY,
+            window=window if window < config.context_len else 0,
+            chunk=chunk if chunk < config.context_len else 0,
+            cap=float(max(layer.logit_cap or 0, 0)),
+            sinks=sinks[0].dtype if sinks else None,
+            spans=_has_spans(layers, window > 0),
+            drafts=get_spec().speculative_num_draft_tokens or 0,
+            branches=config.is_draft_model,
+            invariant=get_exec().deterministic.enable_deterministic_inference,
+        )
+        yield layer, spec
+
+
+def in_cache(spec: PagedAttention, dtype: torch.dtype, mapped: bool) -> PagedAttention:
+    if spec.cache == "none":
+        return spec
+    return dataclasses.replace(spec, cache_dtype=None if dtype == spec.dtype else dtype, mapped=mapped)
+
+
+def _cache_dtype(layers: Layers) -> torch.dtype:
+    spec = get_spec()
+    return configure_kv_cache_dtype(
+        server_args_kv_cache_dtype=get_model().kv_cache_dtype,
+        quant_config=getattr(layers.model, "quant_config", None),
+        model_dtype=layers.dtype,
+        is_draft_worker=layers.config.is_draft_model,
+        is_dflash=False,
+        speculative_draft_attention_backend=spec.speculative_draft_attention_backend,
+        speculative_draft_kv_cache_dtype=spec.speculative_draft_kv_cache_dtype,
+        model_config=layers.config,
+    )[1]
+
+
+def served(layers: Layers) -> bool:
+    """Whether our kernels will serve this model, as far as that is known before its cache exists."""
+    wanted = "triton" in attention_backends() and not scope.why_not_model(layers.model)
+    return wanted and _cache_dtype(layers) in scope.CACHE_DTYPES
+
+
+def read_specs(layers: Layers) -> Iterator[PagedAttention]:
+    if not served(layers):
+        return
+    dtype, config = _cache_dtype(layers), layers.config
+    mapped = (config.is_hybrid_swa and config.swa_attention_layer_ids) or ()
+    for layer, plain in describe(layers):
+        yield (spec := in_cache(plain, dtype, layer.layer_id in mapped))
+        if layer.attn_type == AttentionType.DECODER_BIDIRECTIONAL:  # the back end decides which it is
+            yield dataclasses.replace(spec, causal=False)

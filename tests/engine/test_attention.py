@@ -1,0 +1,217 @@
+"""Each kind of attention through the real engine, against transformers.
+
+The simulator serves in float32. The NVIDIA rig serves in bfloat16, where the bound is transformers' own error in that
+type. One engine shows both modes: a batch of two replays a graph, and a batch of three is too large for any.
+"""
+
+import functools
+
+import pytest
+import torch
+
+from tests.engine import attention_models as tiny
+from tests.harness import ON_GPU, TOLERANCE, inside, models, reference, serve
+
+NOISES = 3  # two runs that round differently each have the noise, and the largest of a few dozen values varies
+FAMILY = "paged_attention"
+SGLANG_S = {"SGLANG_XPU_PROVIDER": f"{FAMILY}=sglang"}
+GREEDY = {"temperature": 0, "ignore_eos": True}
+PROMPTS = [reference.prompt(length, seed=length) for length in (21, 37, 5)]
+
+full = functools.partial(pytest.param, marks=pytest.mark.full)
+
+
+def launch(model, **options):
+    usual = {"dtype": tiny.DTYPE, "chunked_prefill_size": 16, "graphs": True, "cuda_graph_bs_decode": [2]}
+    return serve(model, **usual | {"attention_backend": "triton"} | options)
+
+
+@torch.no_grad()
+def bound(model, dtype=tiny.DTYPE):
+    if dtype == "float32":
+        return TOLERANCE
+    network, ids = reference.load_network(model), torch.tensor([reference.prompt(128)])
+
+    def scores():
+        return network(input_ids=ids).logits[0].float().log_softmax(-1)[range(127), ids[0, 1:]]
+
+    exact = scores()
+    for weight in network.parameters():
+        weight.data = weight.data.bfloat16()
+    return NOISES * (scores() - exact).abs().max().item()
+
+
+def assert_right(engine, new_tokens=4, hit=21):
+    """Prompts in chunks and decode in a graph; then the same prompts from the cache, and eager decode."""
+    limit = bound(engine.model, engine.get_server_info()["dtype"])
+    with engine.recording() as ran:
+        first = engine.compare([None] * 2, PROMPTS[:2], new_tokens)
+    longer = [[*PROMPTS[0], *reference.prompt(11)], [*PROMPTS[1], 9], PROMPTS[2]]
+    again = engine.compare([None] * 3, longer, new_tokens, score_prompt=False)
+    print(f"errors {first.error:.2g} and {again.error:.2g}, bound {limit:.2g}")
+    assert first.error < limit and again.error < limit
+    assert ran.replays and again.outputs[0]["meta_info"]["cached_tokens"] >= hit
+    return first
+
+
+def ours(ran):
+    return {name.removeprefix(f"{FAMILY}.") for name in ran.ops if name.startswith(FAMILY)}
+
+
+def assert_checked(engine):
+    (checked,) = engine.in_workers(inside.checked_variants)
+    launched = {variant for variant in engine.since_launch().variants if variant.startswith("paged_")}
+    assert launched and launched <= checked, "\n".join(launched - checked)
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        pytest.param(tiny.gemma3, {}, id="a window with its own pool"),
+        pytest.param(tiny.granite, {}, id="sinks"),
+        full(tiny.gpt_oss, {"dtype": "bfloat16"}, id="gpt-oss, which an XPU serves only in bfloat16"),
+        pytest.param(tiny.deepseek, {}, id="latent"),
+        pytest.param(tiny.mistral, {"page_size": 4}, id="mistral's window, in pages"),
+        full(tiny.gemma2, {}, id="a soft cap"),
+        full(tiny.gemma4, {}, id="a shared cache and wide heads"),
+        full(tiny.llama4, {}, id="chunks"),
+        full(tiny.olmo3, {}, id="olmo3"),
+        full(tiny.cohere2, {}, id="cohere2"),
+        full(tiny.qwen2, {}, id="qwen2"),
+    ],
+)
+def test_a_model_agrees_with_transformers(build, options):
+    with launch(build(), **options) as engine:
+        assert_right(engine, hit=20)
+        assert ours(engine.since_launch()) == {"decode", "prefill", "prompt", "store"}
+        assert_checked(engine)
+
+
+@pytest.mark.parametrize("build", [tiny.gemma3, full(tiny.mistral), full(tiny.cohere2), full(tiny.granite)])
+def test_sglang_s_kernels_see_the_whole_window(build):
+    with launch(build(), env=SGLANG_S) as engine:
+        assert_right(engine)
+        assert not ours(engine.since_launch())
+
+
+@pytest.mark.full
+def test_torch_serves_a_window_in_graphs():
+    with launch(tiny.gemma3(), env={"SGLANG_XPU_PROVIDER": "torch"}) as engine:
+        assert_right(engine)
+        ran = engine.since_launch()
+    assert "decode" in ours(ran) and not ran.kernels
+
+
+def test_a_long_context_is_split():
+    model, prompt = models.llama(max_position_embeddings=1024, num_hidden_layers=1), reference.prompt(530)
+    with launch(model, chunked_prefill_size=520, graphs=False) as engine:
+        with engine.recording() as ran:
+            assert engine.compare([None], [prompt]).error < bound(model)
+        assert ran.kernels["paged_merge"] >= 3
+        assert_checked(engine)
+        with engine.breaking("paged_merge"):
+            assert engine.compare([None], [prompt], new_tokens=6).error > bound(model)
+
+
+@pytest.mark.parametrize(
+    ("branches", "drafts", "env"),
+    [pytest.param(2, 8, {}, id="tree"), full(1, 4, {}, id="chain"), full(1, 4, SGLANG_S, id="SGLang's")],
+)
+def test_a_draft_that_is_the_model_itself_is_accepted(branches, drafts, env):
+    """The verify step is right if the logprobs are, and the draft's steps are if their tokens are accepted."""
+    model = tiny.mistral()
+    options = {"algorithm": "STANDALONE", "draft_model_path": model, "num_steps": 3, "eagle_topk": branches}
+    options = {f"speculative_{name}": value for name, value in (options | {"num_draft_tokens": drafts}).items()}
+    with launch(model, env=env, **options) as engine:
+        result = assert_right(engine, new_tokens=9)
+        assert env or {"verify", "decode"} <= ours(engine.since_launch())
+    steps = [output["meta_info"]["spec_verify_ct"] for output in result.outputs]
+    assert max(steps) <= (2 if branches == 1 else 4) + ON_GPU
+
+
+@pytest.mark.full
+def test_an_encoder():
+    model = tiny.bert()
+    with launch(model, is_embedding=True, graphs=False, chunked_prefill_size=-1) as engine:
+        served = torch.tensor([output["embedding"] for output in engine.encode(None, input_ids=PROMPTS)])
+        assert "prompt" in ours(engine.since_launch())
+        assert_checked(engine)
+    network = reference.load_network(model)
+    with torch.no_grad():
+        right = torch.cat([network(torch.tensor([ids])).last_hidden_state[:, 0] for ids in PROMPTS])
+    assert (served - torch.nn.functional.normalize(right)).abs().max() < (0.01 if ON_GPU else 1e-5)
+
+
+@pytest.mark.full
+def test_an_image_s_tokens_see_each_other(tmp_path):
+    import PIL.Image
+    import transformers
+
+    model, text = tiny.gemma3_with_images(), "See<start_of_image>What?"
+    image = PIL.Image.fromarray(torch.randint(256, (56, 56, 3), dtype=torch.uint8).numpy())
+    image.save(tmp_path / "image.png")
+    with launch(model, enable_multimodal=True, skip_tokenizer_init=False, chunked_prefill_size=-1) as engine:
+        asked = {"image_data": str(tmp_path / "image.png"), "sampling_params": GREEDY | {"max_new_tokens": 3}}
+        output = engine.generate(prompt=text, return_logprob=True, **asked)
+        assert_checked(engine)
+    served = torch.tensor([row[0] for row in output["meta_info"]["output_token_logprobs"]])
+    inputs = transformers.AutoProcessor.from_pretrained(model)(text=[text], images=[image], return_tensors="pt")
+    ids = torch.cat([inputs["input_ids"], torch.tensor([output["output_ids"]])], dim=1)
+
+    @torch.no_grad()
+    def error(kinds):
+        logits = reference.load_network(model)(input_ids=ids, pixel_values=inputs["pixel_values"], token_type_ids=kinds)
+        return (logits.logits[0, -4:-1].log_softmax(-1)[range(3), ids[0, -3:]] - served).abs().max()
+
+    whole, causal = error((ids == 258).long()), error(ids * 0)
+    assert whole < bound(model) and causal > 2 * whole
+
+
+def _magnify_values(scale, scheduler):
+    """The model's function stays the same, but its values no longer fit in 8 bits without a scale."""
+    for block in scheduler.tp_worker.model_runner.model.model.layers:
+        attention = block.self_attn
+        if attention.attn.v_scale_float is None:
+            attention.qkv_proj.weight.data[-attention.kv_size :] *= 2048
+            attention.o_proj.weight.data /= 2048
+        attention.attn.k_scale_float, attention.attn.v_scale_float = 0.5, scale
+
+
+def _nans(scheduler):
+    pool = scheduler.tp_worker.model_runner.token_to_kv_pool
+    return sum(int(part.float().isnan().sum()) for layer in (0, 1) for part in pool.get_kv_buffer(layer))
+
+
+@pytest.mark.parametrize("env", [{}, full(SGLANG_S)], ids=["ours", "SGLang's"])
+def test_an_8_bit_cache_takes_its_scales_and_never_holds_nan(env):
+    """Rounding to e4m3 moves this model's logprobs by about 0.1, and clamping its values by more than 1."""
+    with launch(models.llama(head_dim=32), kv_cache_dtype="fp8_e4m3", graphs=False, env=env) as engine:
+        engine.in_workers(functools.partial(_magnify_values, 1.0))
+        assert engine.compare([None], PROMPTS[1:2]).error > 0.5
+        assert engine.in_workers(_nans) == [0]
+        if not env:
+            engine.flush_cache()
+            engine.in_workers(functools.partial(_magnify_values, 32.0))
+            assert engine.compare([None], PROMPTS[1:2]).error < 0.3
+            assert_checked(engine)
+
+
+@pytest.mark.full
+def test_deterministic_inference_gives_the_same_bits_in_any_batch():
+    """On the simulator, torch's products on the CPU depend on the batch, so there the values need only be right."""
+    model = models.llama(max_position_embeddings=2048)
+    prompt = reference.prompt(1200 if ON_GPU else 40)
+    options = {"chunked_prefill_size": 4096, "max_total_tokens": 8192, "enable_deterministic_inference": True}
+    with launch(model, **options) as engine:
+
+        def logprobs(*others):
+            result = engine.compare([None] * (1 + len(others)), [*others, prompt], new_tokens=5, score_prompt=False)
+            assert result.error < bound(model)
+            return result.outputs[-1]["meta_info"]["output_token_logprobs"]
+
+        alone = logprobs()
+        engine.flush_cache()
+        engine.generate(input_ids=prompt[:29], sampling_params={"max_new_tokens": 1})
+        assert logprobs(*PROMPTS) == alone or not ON_GPU
+        assert ours(engine.since_launch()) == {"decode", "prefill", "store"}
+        assert_checked(engine)
