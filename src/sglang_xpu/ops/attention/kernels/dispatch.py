@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sglang_xpu.device import planned
 from sglang_xpu.ops.attention.kernels.flash import flash_attention
+from sglang_xpu.ops.core.descriptors import describable
 from sglang_xpu.ops.core.launch import Binding
 from sglang_xpu.ops.core.tiles import Tiles, cdiv, next_power_of_2
 
@@ -46,9 +47,10 @@ def _plan(
 
 
 def _aligned(x: Tensor) -> bool:
-    """Whether every head of every token starts and ends on 16 bytes, as a descriptor needs."""
-    steps = (*x.stride()[:3], x.shape[3])
-    return x.data_ptr() % 16 == 0 and all(step % 8 == 0 for step in steps) and x.stride(1) >= x.shape[3]
+    """Whether a descriptor can hold the rows of every head."""
+    return x.data_ptr() % 16 == (x.stride(0) | x.stride(2)) % 8 == 0 and describable(
+        x.shape[3], x.stride(1), x.itemsize
+    )
 
 
 def _attend(

@@ -12,10 +12,12 @@ length, and the state is held in units of a power of two near the head's largest
 """
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from sglang_xpu.device import planned
+from sglang_xpu.ops.core.descriptors import SHORTEST_ROW_BYTES
 from sglang_xpu.ops.core.launch import Binding, kernel
 from sglang_xpu.ops.core.sequences import chunk_count
 from sglang_xpu.ops.core.tiles import Tiles, cdiv, next_power_of_2
@@ -24,6 +26,7 @@ from sglang_xpu.ops.gdn.kernels.rule import load, store
 from sglang_xpu.ops.gdn.kernels.solve import gdn_solve
 
 SNAPSHOT_GRID = tl.constexpr(layout.SNAPSHOT_GRID)
+SHORTEST_ROW_BITS = tl.constexpr(8 * SHORTEST_ROW_BYTES)
 # What the largest value becomes. A row grows at most with the root of its tokens, so a million stay within float16.
 HEADROOM = tl.constexpr(16.0)
 
@@ -39,6 +42,41 @@ TILES = Tiles(
     },
     cuda={"CHUNK": 64, "solve_warps": 4, "stages": 3},
 )
+
+
+@triton.jit
+def _load_state(
+    start: tl.tensor,
+    top: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    if WIDTH * start.dtype.element_ty.primitive_bitwidth >= SHORTEST_ROW_BITS:
+        state = tl.make_tensor_descriptor(start, [HEIGHT, WIDTH], [WIDTH, 1], [ROWS, COLUMNS]).load([top, 0])
+    else:
+        row, column = top + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+        state = tl.load(start + row * WIDTH + column, (row < HEIGHT) & (column < WIDTH), 0.0)
+    return state
+
+
+@triton.jit
+def _store_state(
+    start: tl.tensor,
+    top: tl.tensor,
+    state: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rounded = state.to(start.dtype.element_ty)
+    if WIDTH * start.dtype.element_ty.primitive_bitwidth >= SHORTEST_ROW_BITS:
+        tl.make_tensor_descriptor(start, [HEIGHT, WIDTH], [WIDTH, 1], [ROWS, COLUMNS]).store([top, 0], rounded)
+    else:
+        row, column = top + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+        tl.store(start + row * WIDTH + column, rounded, (row < HEIGHT) & (column < WIDTH))
 
 
 @kernel
@@ -82,10 +120,9 @@ def gdn_scan(
     unit_tiles = tl.make_tensor_descriptor(units, [2 * height, COLUMNS], [COLUMNS, 1], [CHUNK, COLUMNS])
     mix_tiles = tl.make_tensor_descriptor(mixes, [height, 2 * CHUNK], [2 * CHUNK, 1], [CHUNK, CHUNK])
     pool += tl.maximum(slot, 0) * pool_pitch + state_at
-    kept = tl.make_tensor_descriptor(pool, [VALUE_SIZE, KEY_SIZE], [KEY_SIZE, 1], [ROWS, COLUMNS])
     state = tl.zeros((ROWS, COLUMNS), tl.float32)
     if slot >= 0:
-        state = kept.load([top, 0]).to(tl.float32)
+        state = _load_state(pool, top, VALUE_SIZE, KEY_SIZE, ROWS, COLUMNS).to(tl.float32)
     largest = tl.maximum(tl.max(tl.abs(state)), 1e-20)
     for start in range(0, count, 128):
         some = start + tl.arange(0, 128)
@@ -96,7 +133,6 @@ def gdn_scan(
     if marks is not None:
         mark = tl.load(marks + sequence).to(tl.int32) * (SNAPSHOT_GRID // CHUNK)
         snapshots += sequence * (WIDTH * KEY_SIZE) + state_at
-        snapshot = tl.make_tensor_descriptor(snapshots, [VALUE_SIZE, KEY_SIZE], [KEY_SIZE, 1], [ROWS, COLUMNS])
     pause = tl.minimum(tl.maximum(mark, 0), count)
     for part in range(2):
         for chunk in range(part * pause, tl.where(part == 0, pause, count)):
@@ -114,9 +150,9 @@ def gdn_scan(
             store(out + token * WIDTH + value, result * (size * KEY_SIZE**-0.5), live)
         if marks is not None:  # noqa: SIM102
             if (part == 0) & (mark >= 0) & (mark < count):
-                snapshot.store([top, 0], (state * size).to(snapshots.dtype.element_ty))
+                _store_state(snapshots, top, state * size, VALUE_SIZE, KEY_SIZE, ROWS, COLUMNS)
     if slot >= 0:
-        kept.store([top, 0], (state * size).to(pool.dtype.element_ty))
+        _store_state(pool, top, state * size, VALUE_SIZE, KEY_SIZE, ROWS, COLUMNS)
 
 
 @planned
@@ -124,6 +160,8 @@ def _plan(key_heads: int, state: tuple[int, ...], dtype: torch.dtype) -> tuple[B
     tiles, sizes = TILES.pick(), layout.sizes(key_heads, *state)
     if dtype == torch.float32:  # it gets no matrix units, and its operands take twice the room
         tiles |= {"CHUNK": min(tiles["CHUNK"], 32), "ROWS": min(tiles["ROWS"], 32), "stages": 1}
+    else:
+        sizes["COLUMNS"] = max(sizes["COLUMNS"], SHORTEST_ROW_BYTES // 2)  # a row of `units`, which are float16
     options = {"num_warps": tiles["solve_warps"], "num_stages": 1}
     shared = {name: size for name, size in sizes.items() if name != "KEY_HEADS"}
     solve = gdn_solve.bind(**shared, VALUES=next_power_of_2(state[1]), CHUNK=tiles["CHUNK"], **options)

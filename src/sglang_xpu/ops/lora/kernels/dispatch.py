@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from sglang_xpu import device
+from sglang_xpu.ops.core.descriptors import describable
 from sglang_xpu.ops.lora import fallback
 from sglang_xpu.ops.lora.kernels import plans
 from sglang_xpu.ops.lora.kernels.pool import Layer
@@ -75,7 +76,8 @@ def shrink_beside(
     if path == "rows":
         count, tables, shrink = tokens, (routing.rows,), plans.shrink_rows(layer)
     else:
-        aligned = x.dtype == a.dtype and (x.data_ptr() | a.data_ptr()) % 16 == (layer.inputs | layer.x_stride) % 8 == 0
+        aligned = x.dtype == a.dtype and (x.data_ptr() | a.data_ptr()) % 16 == 0
+        aligned = aligned and describable(layer.inputs, layer.x_stride, x.itemsize)
         count, tables = routing.tile_count(tokens), (routing.tiles, routing.order)
         shrink = plans.shrink_tiles(layer, routing.order is not None, routing.tile_rows, aligned)
     low = x.new_empty((tokens, shrink.splits, a.shape[1]), dtype=torch.float32)
