@@ -33,6 +33,11 @@ class Device:
         """The chip, under the name that the provider interface gives it."""
         return self.chip
 
+    @property
+    def largest_allocation(self) -> int | None:
+        """In bytes, where it is less than the memory. torch rounds up to 2 MiB, and the A-series refuses 4 GiB."""
+        return (4 << 30) - (2 << 20) if self.chip == "dg2" else None
+
     def as_json(self) -> dict[str, Any]:
         """As the reports of `doctor`, `verify` and `bench` hold it."""
         return {"family" if name == "chip" else name: value for name, value in vars(self).items()}
