@@ -23,7 +23,6 @@ def environment(base: Mapping[str, str], card: str | None = None) -> dict[str, s
         **base,
         "PYTHONPATH": os.pathsep.join([_STARTUP, *others]),
         "TRITON_INTERPRET": "1",
-        "TORCHDYNAMO_DISABLE": "1",
         cards.VARIABLE: card or base.get(cards.VARIABLE, cards.DEFAULT),
     }
 
@@ -44,9 +43,10 @@ def _install_once() -> None:
 
     import torch
 
-    from sglang_xpu.simulator import kernels, runtime, tensors
+    from sglang_xpu.simulator import compilation, kernels, runtime, tensors
 
     torch.jit._state.disable()  # a scripted function runs out of our sight, so its results would be the host's
     runtime.install()
+    compilation.install()
     kernels.install()
     tensors.install()

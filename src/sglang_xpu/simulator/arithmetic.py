@@ -69,6 +69,17 @@ class Builder(InterpreterBuilder):
     def create_dot(self, a: Any, b: Any, total: Any, *precision: Any) -> Any:
         return super().create_dot(_widened(a), _widened(b), total, *precision)
 
+    def create_make_tensor_descriptor(self, base: Any, shape: Any, strides: Any, *rest: Any, **more: Any) -> Any:
+        """Intel's compiler makes 2D block loads of a descriptor's, and does not check that the hardware can do them."""
+        if len(shape) > 1 and cards.fitted.has_subgroup_2d_block_io:
+            width, pitch = (size.data.item() * base.dtype.element_ty.itemsize for size in (shape[-1], strides[-2]))
+            if not 64 <= width <= pitch:
+                raise ValueError(
+                    f"A 2D block load needs rows of 64 bytes or more that do not overlap. "
+                    f"This descriptor's have {width} bytes, and lie {pitch} apart."
+                )
+        return super().create_make_tensor_descriptor(base, shape, strides, *rest, **more)
+
     def create_atomic_rmw(self, op: Any, pointer: Any, value: Any, *rest: Any) -> Any:
         if _is_bfloat16(value):
             raise NotImplementedError("The simulator has no bfloat16 atomics.")

@@ -20,6 +20,7 @@ from sglang_xpu.simulator.memory import HOST, place_of, storage_of, tensors_in
 aten = torch.ops.aten
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_holders = torch._C._storage_Use_Count
 _UNFILLED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 
 
@@ -65,6 +66,7 @@ class Recorder(TorchDispatchMode):
         self.steps: list[Callable[[], Any]] = []
         self.device_calls = 0
         self.pool: dict[int, torch.UntypedStorage] = {}  # what was allocated during capture lives with the graph
+        self._counted: dict[int, torch.UntypedStorage] = {}  # the part of the pool that a tensor may still use
         self.borrowed: dict[StorageWeakRef, str] = {}  # the rest is its owner's to keep alive
 
     @classmethod
@@ -75,15 +77,22 @@ class Recorder(TorchDispatchMode):
         with torch._C._DisableTorchDispatch():
             self.steps.append(functools.partial(function, *tree_map_only(Tensor, self._address, args)))
 
+    def borrow(self, storage: Any, name: str) -> None:
+        if id(storage) not in self.pool and not memory.is_alias(storage):
+            self.borrowed[StorageWeakRef(storage)] = name
+
+    def release(self) -> None:
+        """A device reuses a temporary's memory once its tensor has gone. We have to keep it, but stop counting it."""
+        for key in [key for key, storage in self._counted.items() if _holders(storage._cdata) == 1]:
+            memory.stop_counting(self._counted.pop(key))
+
     def _address(self, tensor: Tensor) -> Tensor:
         """The memory that `tensor` views now, whatever becomes of the Python object."""
         storage = storage_of(tensor)
-        if id(storage) not in self.pool:
-            if place_of(tensor) == HOST and not memory.is_pinned(tensor):
-                return tensor.clone()  # a number, passed by value
-            if not memory.is_alias(tensor):
-                self.borrowed[StorageWeakRef(storage)] = f"{tensor.dtype} {list(tensor.shape)}"
-            storage = memory.storage_at(storage.data_ptr(), storage.device, storage.nbytes())
+        if id(storage) not in self.pool and place_of(tensor) == HOST and not memory.is_pinned(tensor):
+            return tensor.clone()  # a number, passed by value
+        self.borrow(storage, f"{tensor.dtype} {list(tensor.shape)}")
+        storage = memory.storage_at(memory.host_address(storage), HOST, storage.nbytes())
         view = torch.empty(0, dtype=tensor.dtype, device="cpu")
         return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
@@ -122,7 +131,9 @@ class Recorder(TorchDispatchMode):
             if tensor.shape == values.shape:
                 tensor.copy_(values)
         made = [] if written else tensors_in((result,))
-        self.pool.update((id(storage_of(tensor)), storage_of(tensor)) for tensor in made)
+        self.release()
+        for storage in map(storage_of, made):
+            self.pool[id(storage)] = self._counted[id(storage)] = storage
         if op.overloadpacket in _UNFILLED:
             storage_of(result).fill_(0)  # it may index another tensor before anything has been written to it
         else:
@@ -177,6 +188,7 @@ class XPUGraph:
             raise RuntimeError("No graph is being captured.")
         self._recorder, _thread.recorder = _thread.recorder, None
         self._recorder.__exit__(None, None, None)
+        self._recorder.release()
 
     def replay(self) -> None:
         if self._recorder is None or _thread.recorder:

@@ -1,26 +1,18 @@
-"""Triton launches: checked as Intel's launcher checks them, then interpreted in place, or recorded in a graph."""
+"""Triton's front door: a launch is specialised by Triton's own rules, and goes on to `launcher`."""
 
 import dataclasses
 import functools
 import inspect
-import itertools
-import threading
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 import triton
-import triton.language as tl
-from torch import Tensor
-from triton.backends.compiler import GPUTarget
-from triton.runtime import interpreter
-from triton.runtime.errors import InterpreterError
-from triton.runtime.jit import _normalize_ty
+from triton.backends.compiler import BaseBackend, GPUTarget
+from triton.runtime import interpreter, jit
 
-from sglang_xpu.simulator import arithmetic, cards, graphs, language, memory, shortcuts, streams
-
-_one_at_a_time = threading.Lock()  # the interpreter keeps the program's index in a global
+from sglang_xpu.simulator import arithmetic, cards, language, shortcuts, streams
+from sglang_xpu.simulator.launcher import Compiled, Parameter
 
 
 class Driver:
@@ -56,55 +48,34 @@ class Driver:
 
 
 @functools.cache
-def _signature(function: Any) -> tuple[inspect.Signature, dict[str, str]]:
-    signature = inspect.signature(function)
-    return signature, {name: _normalize_ty(item.annotation) for name, item in signature.parameters.items()}
+def _binder(kernel: Any) -> tuple[Any, set[str]]:
+    """Triton's function from a call's arguments to its specialisation, and the names of the constexprs."""
+    signature = inspect.signature(kernel.fn)
+    exempt = [kernel.kwargs.get(name) or () for name in ("do_not_specialize", "do_not_specialize_on_alignment")]
+    parameters = [
+        jit.KernelParam(index, item, *(index in listed or item.name in listed for listed in exempt))
+        for index, item in enumerate(signature.parameters.values())
+    ]
+    binder = jit.create_function_from_signature(signature, parameters, BaseBackend)
+    return binder, {item.name for item in parameters if item.is_constexpr}
 
 
-def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-    if warmup:
-        return
-    signature, _ = _signature(kernel.fn)
-    given = signature.bind(*args, **{name: value for name, value in kwargs.items() if name in signature.parameters})
-    given.apply_defaults()
+def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Compiled:
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
-    grid = (*map(int, grid(given.arguments) if callable(grid) else grid), 1, 1)[:3]
+    binder, constexprs = _binder(kernel)
     with torch._C.DisableTorchFunction():
-        for name, value in given.arguments.items():
-            for tensor in memory.tensors_in((value if isinstance(value, Tensor) else getattr(value, "base", value),)):
-                if tensor.data_ptr() and memory.place_of(tensor) != cards.selected.index:
-                    raise ValueError(
-                        f"Pointer argument `{name}` of {kernel.__name__} cannot be accessed from Triton: it is on "
-                        f"{memory.name_of(memory.place_of(tensor))}, and the launch on xpu:{cards.selected.index}."
-                    )
-        if recorder := graphs.capturing():
-            recorder.add(_interpret, kernel, grid, dict(given.arguments))
-        else:
-            _interpret(kernel, grid, given.arguments)
-
-
-def _interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
-    function, (_, kinds) = kernel.rewrite(), _signature(kernel.fn)
-    values = {name: _as_kernel_sees(value, kinds[name]) for name, value in arguments.items()}
-    builder = interpreter.interpreter_builder
-    with _one_at_a_time, np.errstate(all="ignore"):  # a device does not warn about its masked lanes
-        builder.set_grid_dim(*grid)
-        for builder.grid_idx in itertools.product(*map(range, grid)):
-            try:
-                function(**values)
-            except Exception as error:
-                raise InterpreterError(f"{kernel.__name__}, program {builder.grid_idx}: {error!r}") from error
-
-
-def _as_kernel_sees(value: Any, kind: str) -> Any:
-    if kind == "constexpr":
-        return value
-    if isinstance(value, (int, float)) and kind in language.SCALAR_TYPES:
-        return language.scalar(value, language.SCALAR_TYPES[kind])
-    if isinstance(value, float):
-        return language.scalar(value, tl.float32)
-    return interpreter._implicit_cvt(value)
+        given, specialisation, _ = binder(*args, **kwargs)
+        parameters = [
+            Parameter(name, kind, detail, None if name in constexprs else getattr(value, "dtype", type(value)))
+            for (name, value), (kind, detail) in zip(given.items(), specialisation, strict=True)
+        ]
+    compiled = Compiled(kernel, parameters)
+    if not warmup:
+        run, stream = compiled.run, streams.current_stream().sycl_queue
+        sizes = (*(grid(given) if callable(grid) else grid), 1, 1)[:3]
+        run(*sizes, stream, compiled.function, compiled.packed_metadata, None, None, None, *given.values())
+    return compiled
 
 
 def install() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed
 
-from sglang_xpu.simulator import cards, graphs, memory, streams
+from sglang_xpu.simulator import allocator, cards, graphs, memory, streams
 
 _pools = itertools.count(1)
 
@@ -28,10 +28,11 @@ def _properties(device: Any = None) -> cards.Card:
 
 
 def _memory_info(device: Any = None) -> tuple[int, int]:
-    card = _properties(device)
-    if card.is_integrated_gpu:
-        raise RuntimeError(f"The device ({card.name}) doesn't support querying the available free memory.")
-    return card.total_memory, card.total_memory
+    return allocator.free_and_total(_index(device))
+
+
+def _statistic(name: str) -> Callable[..., int]:
+    return lambda device=None: allocator.statistics(_index(device))[name]
 
 
 def _exchange_device(device: Any) -> int:
@@ -84,9 +85,12 @@ _SHARED: dict[str, Any] = {
     "set_stream": streams.set_stream,
     "synchronize": _synchronize,
     "empty_cache": _always(None),
-    "reset_peak_memory_stats": _always(None),
-    "memory_stats": lambda device=None: {},
-    **dict.fromkeys(["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"], _always(0)),
+    "reset_peak_memory_stats": lambda device=None: allocator.reset_peak(_index(device)),
+    "memory_stats": lambda device=None: allocator.statistics(_index(device)),
+    "memory_allocated": _statistic("allocated_bytes.all.current"),
+    "max_memory_allocated": _statistic("allocated_bytes.all.peak"),
+    "memory_reserved": _statistic("reserved_bytes.all.current"),
+    "max_memory_reserved": _statistic("reserved_bytes.all.peak"),
 }
 _XPU = {
     "current_device": _index,
@@ -113,6 +117,7 @@ _ACCELERATOR = {
     "current_accelerator": _always(torch.device("xpu")),
     "current_device_index": _index,
     "set_device_index": _set_device,
+    "get_memory_info": _memory_info,
     "empty_host_cache": _always(None),
 }
 
@@ -123,7 +128,7 @@ def install() -> None:
     vars(torch.cuda).update(is_available=_always(False), device_count=_always(0))  # SGLang would prefer a real card
     module_of = torch.get_device_module
     vars(torch).update(get_device_module=lambda device=None: module_of(device or "xpu"), Generator=Generator)
-    vars(torch._C).update(_construct_storage_from_data_pointer=memory.storage_at)
+    vars(torch._C).update(_xpu_getCurrentRawStream=lambda index: streams.current_stream(index).sycl_queue)
     torch.Tensor.record_stream = _always(None)  # type: ignore[method-assign]
     vars(torch.distributed).update(batch_isend_irecv=_send_and_receive)
     for name in ("init_process_group", "new_group"):

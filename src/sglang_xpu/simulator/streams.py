@@ -11,6 +11,8 @@ from sglang_xpu.simulator import cards, graphs, memory
 
 _numbers = itertools.count(1)
 
+places: dict[int, int] = {}  # the GPU of each queue
+
 
 class Event(torch.Event):
     def __new__(cls, *args: Any, **kwargs: Any) -> "Event":
@@ -47,6 +49,7 @@ class Stream(torch.Stream):
         self._outer: list[Stream] = []
         self.sycl_queue = next(_numbers)
         self.priority = priority
+        places[self.sycl_queue] = self._device.index
 
     device = property(lambda self: self._device)
     device_index = property(lambda self: self._device.index)

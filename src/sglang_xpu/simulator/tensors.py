@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
-from sglang_xpu.simulator import cards, custom_ops, graphs, memory
+from sglang_xpu.simulator import addresses, cards, custom_ops, graphs, memory
 from sglang_xpu.simulator.memory import HOST, name_of, place_of, storage_of, tensors_in
 
 Function = Callable[..., Any]
@@ -20,6 +20,7 @@ _CPU = torch.device("cpu")
 _DEVICES = [torch.device("xpu", index) for index in range(cards.COUNT)]
 _CONSTRUCTORS = _device_constructors()
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_FROM_SIZES = {torch.empty, torch.zeros, torch.ones, torch.full}
 
 
 def _methods(names: str) -> list[Any]:
@@ -29,7 +30,7 @@ def _methods(names: str) -> list[Any]:
 
 # These read metadata or make a view, so there is nothing to check or to mark.
 _PLAIN = {torch.device, torch._has_compatible_shallow_copy_type, torch._C._nn._parse_to, Tensor.data.__set__}  # type: ignore[attr-defined]
-_PLAIN.update(_methods("shape dtype ndim size stride dim numel data_ptr is_contiguous element_size __len__"))
+_PLAIN.update(_methods("shape dtype ndim size stride dim numel is_contiguous element_size __len__"))
 _PLAIN.update(_methods("is_cuda is_meta requires_grad untyped_storage storage_offset is_floating_point __hash__"))
 _PLAIN.update(_methods("view view_as expand expand_as unsqueeze squeeze transpose t permute detach data is_set_to"))
 
@@ -127,7 +128,9 @@ def _create(func: Function, args: Arguments, kwargs: Keywords) -> Any:
     if func in _FROM_DATA and (source is None or func is Tensor.new_tensor or place_of(source) != place):
         graphs.refuse("A blocking copy from the host")
         return _run(Tensor.clone, (func(*args, **kwargs),), {}, [], place)
-    return _run(memory.zeros if func is torch.zeros and not graphs.capturing() else func, args, kwargs, [], place)
+    if func in _FROM_SIZES and not graphs.capturing():
+        return _run(memory.construct, (func, place, *args), kwargs, [], place)
+    return _run(func, args, kwargs, [], place)
 
 
 def _to(func: Function, tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
@@ -212,6 +215,7 @@ _ANSWERS: dict[Any, Function] = {
     Tensor.is_xpu.__get__: _if_on_device(lambda place: True),  # type: ignore[attr-defined]
     Tensor.is_cpu.__get__: _if_on_device(lambda place: False),  # type: ignore[attr-defined]
     Tensor.get_device: _if_on_device(int),
+    Tensor.data_ptr: addresses.of_tensor,
     Tensor.to: _to,
     Tensor.type_as: _to,
     Tensor.cpu: lambda func, tensor, **kwargs: _to(func, tensor, _CPU, **kwargs),
@@ -236,5 +240,7 @@ def install() -> None:
             begin(thread)
 
     threading.Thread._bootstrap_inner = begin_simulating  # type: ignore[attr-defined]
+    torch.UntypedStorage.resize_ = memory.resize_storage  # type: ignore[method-assign, assignment]
+    addresses.install()
     custom_ops.install()
     Simulation().__enter__()

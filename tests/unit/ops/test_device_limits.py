@@ -1,35 +1,24 @@
-"""Arc A-series cards have no float64, and Intel's device addresses lie above 2^63, where int64 cannot hold them."""
+"""Arc A-series cards have no float64, no int64 holds an Intel address, and a block load needs rows of 64 bytes."""
 
 import contextlib
 import dataclasses
-import sys
 
 import pytest
 import torch
 
 from sglang_xpu import device, ops, simulator
 from sglang_xpu.ops.core import launch
-from sglang_xpu.ops.core.cases import Maker
+from sglang_xpu.ops.core.cases import Maker, case
 from sglang_xpu.ops.core.compare import compare
+from sglang_xpu.ops.gdn import cases as gdn
+from sglang_xpu.ops.lora import cases as lora
 from tests.intel import planted
 
 pytestmark = pytest.mark.simulator
 
 CARDS = {"dg2": simulator.A770, "bmg": simulator.B580}
 OPS = list(ops.declared().values())
-HIGH = 0xFF00 << 48
-
-
-@pytest.fixture(autouse=True)
-def _high_addresses(monkeypatch):
-    """Our ops see addresses as a driver gives them. The simulator, which follows them, sees the real ones."""
-    for owner in torch.Tensor, torch.UntypedStorage:
-
-        def data_ptr(self, real=owner.data_ptr):
-            caller = sys._getframe(1).f_globals["__name__"]
-            return real(self) + HIGH * caller.startswith(("sglang_xpu.ops", __name__))
-
-        monkeypatch.setattr(owner, "data_ptr", data_ptr)
+HIGH = 2**63
 
 
 @contextlib.contextmanager
@@ -42,8 +31,8 @@ def call_on_every_edge(op, provider, chip):
     """Runs the host's side. Launches are dropped: the kernels' turn comes below, and in `make intel`."""
     launches = []
     with on(chip), launch.intercept(launches.append):
-        for case in op.edges:
-            getattr(op, provider)(**case.build(Maker("xpu", case.dtype)))
+        for edge in op.edges:
+            getattr(op, provider)(**edge.build(Maker("xpu", edge.dtype)))
     return launches
 
 
@@ -99,3 +88,30 @@ def test_a_kernel_with_float64_is_caught():
     op = planted.op("float64")
     with on("dg2"), pytest.raises(Exception, match="no float64"):
         compare(op, op.edges[0], op.triton, "xpu")
+
+
+def _heads(make, size):
+    return {name: make.normal(1, 20, 2, size) for name in "qkv"} | {"scale": 0.2, "causal": False}
+
+
+def _adapted(make, inputs, repeated=False):
+    arguments = lora.linear(make, inputs, (32,), 8, (8,), (1, 100))
+    return arguments | ({"x": arguments["x"][:1].expand(100, -1)} if repeated else {})
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "descriptors"),
+    [
+        ("attention.dense", case(_heads, torch.float16, size=24), False),
+        ("attention.dense", case(_heads, torch.float16, size=32), True),
+        ("lora.linear", case(_adapted, torch.float16, inputs=24), False),
+        ("lora.linear", case(_adapted, torch.float32, inputs=16), True),
+        ("lora.linear", case(_adapted, torch.float16, inputs=32, repeated=True), False),
+        ("gdn.prefill", case(gdn.prefill, torch.float16, lengths=(70,), marked=True, heads=(1, 1), sizes=(8, 8)), None),
+    ],
+)
+def test_short_rows_are_read_without_descriptors(name, sizes, descriptors):
+    op, launches = ops.declared()[name], []
+    with launch.intercept(lambda item: (launches.append(item), item.run())):
+        assert compare(op, sizes, op.triton, "xpu") <= 1
+    assert launches[0].constants.get("DESCRIPTORS") == descriptors

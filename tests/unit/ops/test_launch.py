@@ -51,3 +51,22 @@ def test_no_batch_size_needs_a_kernel_of_its_own():
 
     warm = kernels([(1, 1), (100, 1), (2, 200)])
     assert kernels((requests, length) for requests in (1, 2, 7, 16, 65) for length in (1, 3, 16, 333)) == warm
+
+
+@pytest.mark.simulator
+def test_every_launch_is_direct_so_a_binding_that_overlooks_a_class_shows(monkeypatch):
+    x, out = torch.arange(64.0, device="xpu"), torch.zeros(4, device="xpu")
+    monkeypatch.setattr(launch, "_scalar_key", lambda value: ())
+    binding = launch.Binding(gather, {"BLOCK": 4})
+    binding((1,), x, out, 4, 16)
+    assert out.tolist() == [0, 16, 32, 48]
+    with pytest.raises(ValueError, match="`step` of gather was compiled as a multiple of 16"):
+        binding((1,), x, out, 4, 3)
+
+
+def test_the_ordinary_launch_keeps_no_binary(device, monkeypatch):
+    x, out = torch.arange(64.0, device=device), torch.zeros(4, device=device)
+    monkeypatch.setattr(launch, "_ordinary", True)
+    binding = launch.Binding(gather, {"BLOCK": 4})
+    binding((1,), x, out, 4, 3)
+    assert out.tolist() == [0, 3, 6, 9] and not binding._compiled

@@ -133,16 +133,22 @@ class Binding:
                 key += value.dtype, address & 15 == 0
             else:
                 key += _scalar_key(value)
-        ready = self._compiled.get(tuple(key))
-        if ready is not None and not _ordinary:
+        ready = None if _ordinary else self._compiled.get(tuple(key)) or self._compile(tuple(key), grid, args)
+        if ready is None:
+            self.through_triton(grid, args)
+        else:
             run, stream, function, metadata = ready
             run(*grid, *_PAD[len(grid)], stream(key[0]), function, metadata, None, None, None, *raw, *self._tail)
-        elif (compiled := self.through_triton(grid, args)) is not None and not _ordinary:
+
+    def _compile(self, key: tuple[Any, ...], grid: Grid, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """The first launch is direct too, so a check that launches a kernel once has checked what serving does."""
+        if (compiled := self.through_triton(grid, args, warmup=True)) is not None:
             stream = getattr(torch._C, f"_{settings.device_kind()}_getCurrentRawStream")
-            self._compiled[tuple(key)] = compiled.run, stream, compiled.function, compiled.packed_metadata
+            self._compiled[key] = compiled.run, stream, compiled.function, compiled.packed_metadata
+        return self._compiled.get(key)
 
     def through_triton(self, grid: Grid, args: tuple[Any, ...], warmup: bool = False) -> Any:
-        """Gives the compiled kernel; under the interpreter, None."""
+        """Gives the compiled kernel; under Triton's own interpreter, None."""
         kind = settings.device_kind()
         options = {name: value for name, value in self.options.items() if kind == "xpu" or name in _OPTIONS}
         if kind == "cuda":

@@ -1,5 +1,7 @@
 """What a dense model calls in `sgl_kernel`."""
 
+import ctypes
+
 import torch
 from torch import Tensor
 
@@ -80,5 +82,6 @@ def store_cache_xpu(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, indi
 def weak_ref_tensor(tensor: Tensor) -> Tensor:
     """The same memory, without keeping it alive, so that a graph's pool can reuse it."""
     storage = tensor.untyped_storage()
-    borrowed = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    address = ctypes.c_int64(storage.data_ptr()).value  # torch takes an int64, and Intel's addresses are 2^63 or more
+    borrowed = torch._C._construct_storage_from_data_pointer(address, tensor.device, storage.nbytes())
     return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())

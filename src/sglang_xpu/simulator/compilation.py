@@ -1,0 +1,72 @@
+"""`torch.compile` on a machine without ocloc, which Inductor needs for an XPU and the driver's base packages lack.
+
+Inductor never runs here. A call that would need ocloc on a card raises, and any other runs the function as it is.
+"""
+
+import copy
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from sglang_xpu.simulator.memory import HOST, place_of, tensors_in
+
+_EAGER_STANCES = ("force_eager", "eager_on_recompile")
+
+
+_torch_compile = torch.compile
+
+
+def _compile(model: Any = None, **options: Any) -> Any:
+    if model is None:
+        return functools.partial(_compile, **options)
+    off = options.get("disable") or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+    if off or getattr(model, "_torchdynamo_disable", False):
+        return model
+    if isinstance(model, torch.nn.Module):
+        compiled = copy.copy(model)
+        compiled.forward = _compiled(model.forward, options)
+        return compiled
+    return _compiled(model, options)
+
+
+def _compiled(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+    inductor = options.get("backend") in (None, "inductor")
+    on_the_host = (
+        function if inductor else _torch_compile(function, **options)
+    )  # Dynamo cannot trace a simulated tensor
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not _any_on_device(args, kwargs):
+            return on_the_host(*args, **kwargs)
+        if inductor and _would_run_ocloc():
+            name = f"{function.__module__}.{function.__qualname__}" if hasattr(function, "__qualname__") else function
+            raise RuntimeError(
+                f"torch.compile cannot build {name} for the XPU: [Errno 2] No such file or directory: 'ocloc'. "
+                "The simulator imitates a machine without it."
+            )
+        return function(*args, **kwargs)
+
+    # By these, `torch.compiler.disable` finds the function inside a compiled one.
+    vars(call).update(_torchdynamo_orig_callable=function, _torchdynamo_wrapper_id=id(call))
+    return call
+
+
+def _would_run_ocloc() -> bool:
+    from torch._dynamo import config, eval_frame
+
+    eager = eval_frame._stance.stance in _EAGER_STANCES or config.disable or config.suppress_errors
+    return not eager and os.environ.get("TORCHINDUCTOR_XPU_KERNEL_FORMAT") != "spv"
+
+
+def _any_on_device(*values: Any) -> bool:
+    with torch._C.DisableTorchFunction():
+        return any(place_of(tensor) != HOST for tensor in tensors_in(tree_leaves(values)))
+
+
+def install() -> None:
+    vars(torch).update(compile=functools.wraps(torch.compile)(_compile))
