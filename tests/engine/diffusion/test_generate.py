@@ -1,17 +1,21 @@
-"""The whole of `sglang generate`, as a user types it, from text to video and audio."""
+"""The whole of `sglang generate` and `sglang serve`, as a user types them, from text to video and audio."""
 
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
 
 from tests.engine.diffusion.test_dit import KERNELS
 from tests.harness.child import ROOT, Child
+from tests.harness.server import wait_until_serving
 
 pytestmark = [
     pytest.mark.full,
@@ -19,44 +23,60 @@ pytestmark = [
     pytest.mark.skipif(not (shutil.which("ffmpeg") and shutil.which("ffprobe")), reason="needs ffmpeg and ffprobe"),
 ]
 
+REQUEST = {
+    "prompt": "a cat",
+    "task": "t2va",
+    "target": {"short_edge": 64, "aspect_ratio": "16:9", "duration_seconds": 4},
+    "num_inference_steps": 2,
+}
 
-@pytest.fixture
-def model(runtime, tmp_path):
+
+@pytest.fixture(scope="module")
+def model(runtime, tmp_path_factory):
     def write(root):
         from tests.engine.diffusion import checkpoint
 
         checkpoint.write(root)
 
-    runtime(write, tmp_path / "MiniMax-H3")
-    yield tmp_path / "MiniMax-H3"
-    shutil.rmtree(tmp_path / "MiniMax-H3")
+    root = tmp_path_factory.mktemp("checkpoint") / "MiniMax-H3"
+    runtime(write, root)
+    yield root
+    shutil.rmtree(root)
 
 
-def generate(model, folder, provider):
+def witnessed(action, model, folder, provider="", **options):
+    """The command and its environment, under which `folder / "seen"` gets what `witness` saves."""
     plugin = folder / "witness-0.dist-info"
     plugin.mkdir(parents=True)
     (plugin / "METADATA").write_text("Name: witness\nVersion: 0\n")
     (plugin / "entry_points.txt").write_text(
         "[sglang.multimodal_gen.plugins]\nwitness = tests.engine.diffusion.witness:register"
     )
-    options = {
-        "model-path": model,
-        "component-paths.conditioning_projection": model / "projection",
-        "prompt": "a cat",
-        "task": "t2va",
-        "target": json.dumps({"short_edge": 64, "aspect_ratio": "16:9", "duration_seconds": 4}),
-        "num-inference-steps": 2,
-        "warmup-mode": "off",
-        "disable-autocast": "true",  # the simulator's tensors are the CPU's, which the XPU's autocast does not reach
-        "output-path": folder,
+    options |= {
+        "model_path": model,
+        "warmup_mode": "off",
+        "disable_autocast": "true",  # the simulator's tensors are the CPU's, which the XPU's autocast does not reach
+        "output_path": folder,
     }
-    command = [Path(sys.executable).with_name("sglang"), "generate", "--save-output"]
-    command += [word for name, value in options.items() for word in (f"--{name}", str(value))]
+    command = [Path(sys.executable).with_name("sglang"), action]
+    command += ["--component-paths.conditioning_projection", model / "projection"]
+    for name, value in options.items():
+        command += [f"--{name.replace('_', '-')}", json.dumps(value) if isinstance(value, dict) else str(value)]
     path = os.pathsep.join([os.environ["PYTHONPATH"], ROOT, str(folder)])
-    env = {"PYTHONPATH": path, "SGLANG_XPU_PROVIDER": provider, "WITNESS_FILE": str(folder / "seen")}
+    return command, {"PYTHONPATH": path, "SGLANG_XPU_PROVIDER": provider, "WITNESS_FILE": str(folder / "seen")}
+
+
+def generate(model, folder, provider):
+    command, env = witnessed("generate", model, folder, provider, **REQUEST)
     with Child(env, fresh=True) as child:
-        child.call(subprocess.check_call, command)
+        child.call(subprocess.check_call, [*command, "--save-output"])
     return torch.load(folder / "seen")
+
+
+def assert_has_picture_and_sound(video):
+    probe = subprocess.check_output(["ffprobe", "-show_streams", "-of", "json", video])
+    seconds = {stream["codec_type"]: float(stream["duration"]) for stream in json.loads(probe)["streams"]}
+    assert seconds.keys() == {"video", "audio"} and min(seconds.values()) >= 4
 
 
 def test_it_writes_a_video_whose_latents_match_torch_s(model, tmp_path):
@@ -69,6 +89,27 @@ def test_it_writes_a_video_whose_latents_match_torch_s(model, tmp_path):
         assert error < 0.01
 
     [video] = (tmp_path / "ours").glob("*.mp4")
-    probe = subprocess.check_output(["ffprobe", "-show_streams", "-of", "json", video])
-    seconds = {stream["codec_type"]: float(stream["duration"]) for stream in json.loads(probe)["streams"]}
-    assert seconds.keys() == {"video", "audio"} and min(seconds.values()) >= 4
+    assert_has_picture_and_sound(video)
+
+
+def _serve_and_ask(command, port, log):
+    with log.open("w") as output:
+        server = subprocess.Popen(command, stdout=output, stderr=output)  # it ends with the child that runs this
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=300) as http:
+        wait_until_serving(http, server, log)
+        job = http.post("/v1/videos", json=REQUEST).json()
+        while job.get("status") in ("queued", "in_progress"):
+            time.sleep(0.5)
+            job = http.get(f"/v1/videos/{job['id']}").json()
+        assert job.get("status") == "completed", f"{job}\n{log.read_text()}"
+        return http.get(f"/v1/videos/{job['id']}/content").raise_for_status().content
+
+
+def test_the_server_answers_a_request(model, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command, env = witnessed("serve", model, tmp_path, host="127.0.0.1", port=port)
+    with Child(env | {"HF_HUB_OFFLINE": "1"}, fresh=True) as child:
+        (tmp_path / "answer.mp4").write_bytes(child.call(_serve_and_ask, command, port, tmp_path / "log"))
+    assert_has_picture_and_sound(tmp_path / "answer.mp4")
+    assert set(torch.load(tmp_path / "seen")["ran"]) == KERNELS
