@@ -108,7 +108,8 @@ def test_two_nodes_on_loopback():
 
 @pytest.mark.full
 def test_breakable_graphs():
-    model, graphs = models.llama(), {"cuda_graph_backend_prefill": "breakable"}
+    """One size only: SGLang runs each size before it captures it, and its default sizes take minutes here."""
+    model, graphs = models.llama(), {"cuda_graph_backend_prefill": "breakable", "cuda_graph_bs_prefill": [16]}
     with serve(model, adapters={"a": models.adapter(model)}, **NO_FLAGS | graphs) as engine, engine.recording() as ran:
         result = engine.compare(["a", None], new_tokens=1)
     assert result.error < TOLERANCE < result.effect and ran.replays
