@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sglang_xpu import device, simulator
-from tests.engine import hybrid
+from tests.engine import draws, hybrid
 from tests.harness import NO_FLAGS, TOLERANCE, models, reference, serve
 
 pytestmark = pytest.mark.simulator
@@ -58,6 +58,13 @@ class TestALlama:
 
     def test_a_repetition_penalty(self, engine):
         assert penalty_error(engine) < TOLERANCE
+
+    def test_a_seeded_request(self, engine):
+        prompts = [reference.prompt(5)] * 2
+        settings = [{"temperature": 1.5, "top_p": 0.9, "sampling_seed": seed} for seed in (1, 2)]
+        outputs = draws.generate(engine, prompts, settings, 3)
+        assert draws.departures(engine.model, prompts, settings, outputs) == 0
+        assert outputs[0]["output_ids"] != outputs[1]["output_ids"]
 
 
 @pytest.mark.parametrize("card", cards("a770"))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves
 
 from sglang_xpu.simulator.memory import HOST, place_of, tensors_in
@@ -35,15 +36,15 @@ def _compile(model: Any = None, **options: Any) -> Any:
 
 def _compiled(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
     inductor = options.get("backend") in (None, "inductor")
-    on_the_host = (
-        function if inductor else _torch_compile(function, **options)
-    )  # Dynamo cannot trace a simulated tensor
+    traced = None if inductor else _torch_compile(function, **options)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not _any_on_device(args, kwargs):
-            return on_the_host(*args, **kwargs)
-        if inductor and _would_run_ocloc():
+        on_device = _any_on_device(args, kwargs)
+        if traced is not None and not on_device:
+            with _pop_mode_temporarily():  # Dynamo cannot trace the simulation
+                return traced(*args, **kwargs)
+        if inductor and on_device and _would_run_ocloc():
             name = f"{function.__module__}.{function.__qualname__}" if hasattr(function, "__qualname__") else function
             raise RuntimeError(
                 f"torch.compile cannot build {name} for the XPU: [Errno 2] No such file or directory: 'ocloc'. "

@@ -50,3 +50,9 @@ def test_what_never_reaches_inductor_runs(x, wrap):
 def test_spir_v_needs_no_ocloc(x, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_XPU_KERNEL_FORMAT", "spv")
     assert torch.compile(twice)(x).item() == 2
+
+
+def test_another_back_end_is_given_a_graph_of_host_tensors():
+    graphs = []
+    assert torch.compile(twice, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1)).item() == 2
+    assert len(graphs) == 1
