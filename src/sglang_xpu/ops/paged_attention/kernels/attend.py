@@ -6,6 +6,7 @@ from triton.language.extra import libdevice
 
 from sglang_xpu.ops.core.launch import kernel
 from sglang_xpu.ops.paged_attention.kernels.cache import load_tile, store_tile
+from sglang_xpu.ops.paged_attention.kernels.rows import add_scores, add_values, load_queries, rows_again
 
 UNSEEN = tl.constexpr(-1e30)  # the top score of a query that has seen no key: finite, so that it makes no NaN
 TO_BITS = tl.constexpr(1.4426950408889634)  # exp2 is one instruction
@@ -17,38 +18,6 @@ TRAILER = tl.constexpr(8)  # after a split's result come its log-sum-exp, the nu
 def _earliest(position: tl.tensor, reach: tl.tensor, LOCAL: tl.constexpr) -> tl.tensor:
     """The first key that a query at this position sees."""
     return position // reach * reach if LOCAL == "chunk" else tl.maximum(position - reach + 1, 0)
-
-
-@triton.jit
-def _rows_again(top_row: tl.tensor, index: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """A program's rows. `index` is never negative, but the compiler does not know that.
-
-    So it works out here whatever follows from the rows. Otherwise it would do so once, and Intel's would then spill.
-    """
-    return top_row + tl.minimum(index, 0) + tl.arange(0, ROWS)
-
-
-@triton.jit
-def _load_queries(
-    q: tl.tensor,
-    top_row: tl.tensor,
-    count: tl.tensor,
-    stride: tl.tensor,
-    part: tl.tensor,
-    GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    PART: tl.constexpr,
-) -> tl.tensor:
-    """`q` points at the top row's token. Rows past the request's end repeat its last token."""
-    row = _rows_again(top_row, part, ROWS)
-    token = tl.minimum(row // GROUP, count - 1) - top_row // GROUP
-    return load_tile(q + (token * stride + row % GROUP * SIZE), part, SIZE, PART, 0)
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return tl.dot(a, b, total, input_precision="ieee" if b.dtype == tl.float32 else None)
 
 
 @kernel
@@ -98,19 +67,22 @@ def paged_attention(
     KEYS: tl.constexpr,
     NEW_KEYS: tl.constexpr,
     PART: tl.constexpr,
-    VALUES: tl.constexpr,
+    PIECE: tl.constexpr,
+    PIECES: tl.constexpr,
 ) -> None:
     """out = softmax(scale * q k^T) v, over a request's cached keys and then its new ones. `layout` has the shapes.
 
     A row is one head of one token. The rows of all heads that share a KV head lie together, so that their keys are read
-    once. A program owns ROWS rows of one request and KV head, VALUES columns of their result, and one split of the
-    cached keys. The last split also takes the new keys, and stores them if there are `slots`. A request with one split
-    writes `out`; the others write `partial`, for `paged_merge`.
+    once. A program owns ROWS rows of one request and KV head, PIECES x PIECE columns of their result, and one split of
+    the cached keys. The last split also takes the new keys, and stores them if there are `slots`. A request with one
+    split writes `out`; the others write `partial`, for `paged_merge`.
 
     Strides count UNITs of elements, which tells the compiler their alignment. A head wider than PART is multiplied in
-    parts. With UNMASKED, the tiles that every row sees whole get a loop of their own. Tiles of cached keys begin at
+    parts, and values in pieces: on Intel every warp holds a whole tile of either, and a wide one would spill.
+    With UNMASKED, the tiles that every row sees whole get a loop of their own. Tiles of cached keys begin at
     multiples of KEYS, so a row's sums do not depend on which other rows share its program.
     """
+    VALUES: tl.constexpr = PIECES * PIECE
     BLOCKS: tl.constexpr = (VALUE_SIZE + VALUES - 1) // VALUES
     program, request = tl.program_id(0), tl.program_id(1)
     column, kv_head = program % BLOCKS * VALUES, program // BLOCKS % KV_HEADS
@@ -158,9 +130,11 @@ def paged_attention(
 
     q += (first + top_token) * q_stride * UNIT + kv_head * (GROUP * SIZE)
     if SIZE <= PART:
-        query = _load_queries(q, top_row, count, q_stride * UNIT, 0, GROUP, SIZE, ROWS, PART)
+        query = load_queries(q, top_row, count, q_stride * UNIT, 0, GROUP, SIZE, ROWS, PART)
     top, total = tl.full((ROWS,), UNSEEN, tl.float32), tl.zeros((ROWS,), tl.float32)
-    mixed = tl.zeros((ROWS, VALUES), tl.float32)
+    mixed = ()
+    for _ in tl.static_range(PIECES):
+        mixed += (tl.zeros((ROWS, PIECE), tl.float32),)  # type: ignore[assignment]
 
     # Stages 0 and 1 walk the cached keys, 2 and 3 the new ones. The odd ones apply masks.
     for STAGE in tl.static_range(2 if table is None else 0, 2 if k is None else 4):
@@ -169,7 +143,7 @@ def paged_attention(
             end = tl.where(split == used - 1, high, begin)
             if DESCRIPTORS:
                 k_tiles = tl.make_tensor_descriptor(k, [count, SIZE], [k_stride * UNIT, 1], [NEW_KEYS, PART])
-                v_tiles = tl.make_tensor_descriptor(v, [count, VALUE_SIZE], [v_stride * UNIT, 1], [NEW_KEYS, VALUES])
+                v_tiles = tl.make_tensor_descriptor(v, [count, VALUE_SIZE], [v_stride * UNIT, 1], [NEW_KEYS, PIECE])
         if UNMASKED or STAGE % 2:
             stop = end
             if STAGE % 2 == 0:
@@ -198,17 +172,14 @@ def paged_attention(
                     else:
                         key = load_tile(k_rows, part, SIZE, PART, MANTISSA if STAGE < 2 else 0).to(q.dtype.element_ty)
                     if SIZE > PART:
-                        query = _load_queries(q, top_row, count, q_stride * UNIT, part, GROUP, SIZE, ROWS, PART)
-                    if DOT:
-                        scores = _dot(query, key.T, scores)
-                    else:
-                        scores += tl.sum(query.to(tl.float32)[:, None, :] * key.to(tl.float32)[None, :, :], 2)
+                        query = load_queries(q, top_row, count, q_stride * UNIT, part, GROUP, SIZE, ROWS, PART)
+                    scores = add_scores(scores, query, key, DOT)
                 to_bits = factor * TO_BITS
                 if CAP > 0:
                     scores, to_bits = libdevice.tanh(scores * (factor / CAP)), CAP * TO_BITS
 
                 if STAGE % 2:
-                    row = _rows_again(top_row, start, ROWS)
+                    row = rows_again(top_row, start, ROWS)
                     token = tl.minimum(row // GROUP, count - 1)
                     position = prefix + token if positions is None else tl.load(positions + first + token).to(tl.int32)
                     visible = (at < stop)[None, :]
@@ -231,44 +202,47 @@ def paged_attention(
                 new_top = tl.maximum(top, tl.max(scores, 1) * to_bits)
                 fade, weights = tl.exp2(top - new_top), tl.exp2(scores * to_bits - new_top[:, None])
                 top, total = new_top, total * fade + tl.sum(weights, 1)
-                if STAGE >= 2 and DESCRIPTORS:
-                    value = v_tiles.load([start - prefix, column])
-                else:
-                    value = load_tile(v_rows, column, VALUE_SIZE, VALUES, MANTISSA if STAGE < 2 else 0)
-                    value = value.to(q.dtype.element_ty)
-                mixed *= fade[:, None]
-                if DOT:
-                    mixed = _dot(weights.to(value.dtype), value, mixed)
-                else:  # with the keys in the middle, Triton would make a `tl.dot` of this
-                    mixed += tl.sum(weights.T[:, :, None] * value.to(tl.float32)[:, None, :], 0)
+                grown = ()
+                for P in tl.static_range(PIECES):
+                    if STAGE >= 2 and DESCRIPTORS:
+                        value = v_tiles.load([start - prefix, column + P * PIECE])
+                    else:
+                        value = load_tile(v_rows, column + P * PIECE, VALUE_SIZE, PIECE, MANTISSA if STAGE < 2 else 0)
+                        value = value.to(q.dtype.element_ty)
+                    grown += (add_values(mixed[P] * fade[:, None], weights, value, DOT),)  # type: ignore[assignment]
+                mixed = grown
             begin = stop
         if STAGE == 1 and MANTISSA:
-            mixed *= v_scale
+            scaled = ()
+            for P in tl.static_range(PIECES):
+                scaled += (mixed[P] * v_scale,)  # type: ignore[assignment]
+            mixed = scaled
 
-    row = _rows_again(top_row, end, ROWS)
+    row = rows_again(top_row, end, ROWS)
     head = kv_head * GROUP + row % GROUP
+    kept = 1.0
     if sinks is not None:
         sink = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * TO_BITS, UNSEEN)
         new_top = tl.maximum(top, sink)
-        fade = tl.exp2(top - new_top)
-        top, total, mixed = new_top, total * fade + tl.exp2(sink - new_top), mixed * fade[:, None]
+        kept = tl.exp2(top - new_top)
+        top, total = new_top, total * kept + tl.exp2(sink - new_top)
     total = tl.where(total == 0, 1.0, total)  # a row that sees nothing of this split
-    mixed *= (1 / total)[:, None]
     live, top_result = row < count * GROUP, (first + top_token) * (KV_HEADS * GROUP)
     result = (row // GROUP - top_token) * (KV_HEADS * GROUP) + head
     out += top_result * VALUE_SIZE
-    across = column + tl.arange(0, VALUES)[None, :]
-    written = live[:, None] & (across < VALUE_SIZE)
-    if used == 1:
-        tl.store(out + (result[:, None] * VALUE_SIZE + across), mixed.to(out.dtype.element_ty), written)
-    if table is not None:  # noqa: SIM102
-        if splits > 1:
-            partial += (top_result * splits + split) * (VALUE_SIZE + TRAILER)
-            results = partial + result * splits * (VALUE_SIZE + TRAILER)
-            if used > 1:
-                tl.store(results[:, None] + across, mixed, written)
-            tl.store(results + VALUE_SIZE, top + tl.log2(total), live & (column == 0))
-            tl.store(results + VALUE_SIZE + 1, used * 1.0, live & (column == 0))
+    if table is not None:
+        partial += (top_result * splits + split) * (VALUE_SIZE + TRAILER)
+        record = result * splits * (VALUE_SIZE + TRAILER)
+        if (splits > 1) & (column == 0):
+            tl.store(partial + VALUE_SIZE + record, top + tl.log2(total), live)
+            tl.store(partial + VALUE_SIZE + 1 + record, used * 1.0, live)
+    for P in tl.static_range(PIECES):
+        piece, across = mixed[P] * (kept / total)[:, None], column + P * PIECE + tl.arange(0, PIECE)[None, :]
+        written = live[:, None] & (across < VALUE_SIZE)
+        if used == 1:
+            tl.store(out + (result[:, None] * VALUE_SIZE + across), piece.to(out.dtype.element_ty), written)
+        elif table is not None:
+            tl.store(partial + (record[:, None] + across), piece, written)
 
     if slots is not None:  # noqa: SIM102
         if (split == used - 1) & (top_row == 0) & (column == 0):

@@ -12,29 +12,31 @@ from sglang_xpu.ops.paged_attention.spec import E4M3, E5M2, PagedAttention
 
 MANTISSAS: dict[Any, int] = {E4M3: 3, E5M2: 2}
 
-# ROWS is the most rows in a program. PART and VALUES are the most columns of a key and of a value that it holds at
-# once. FILL is how many programs keep one core busy, and SHORTEST is the fewest keys that are worth a split.
+# ROWS is the most rows in a program. VALUES is the most columns of their result. PART and PIECE are the most columns
+# of a key and of a value in one product.
+# FILL is how many programs keep one core busy, and SHORTEST is the fewest keys that are worth a split.
 _INTEL = {"num_stages": 2, "grf_mode": "256", "FILL": 4, "SHORTEST": 256}
-_NO_DOT = {"ROWS": 4, "KEYS": 16, "PART": 128, "VALUES": 128, "num_warps": 8, "warp_size": 16}
+_NO_DOT = {"ROWS": 8, "KEYS": 8, "PART": 128, "VALUES": 128, "PIECE": 128, "num_warps": 8, "warp_size": 16}
 _SPACE = {"KEYS": (16, 32, 64, 128), "num_warps": (4, 8, 16), "num_stages": (2, 3, 4), "FILL": (1, 2, 4, 8)}
 
 
-def _table(name: str, bmg: tuple[int, ...], cuda: tuple[int, ...], **more: Any) -> Tiles:
-    names = "ROWS", "KEYS", "PART", "VALUES", "num_warps", "num_stages", "FILL", "SHORTEST"
+def _table(name: str, bmg: tuple[int, ...], cuda: tuple[int, ...]) -> Tiles:
+    """A row gives the first of these names, in order."""
+    names = "ROWS", "KEYS", "PART", "VALUES", "PIECE", "num_warps", "num_stages", "FILL", "SHORTEST"
     default, nvidia = (dict(zip(names, row, strict=False)) for row in (bmg, cuda))
-    return Tiles(f"paged_attention{name}", _INTEL | default, _SPACE, cuda=nvidia, dg2=_NO_DOT | more)
+    return Tiles(f"paged_attention{name}", _INTEL | default, _SPACE, cuda=nvidia, dg2=_NO_DOT)
 
 
 # For heads of up to 256 bytes, up to 512, and more.
 DECODE = (
-    _table(".decode", (16, 16, 128, 128, 4), cuda=(64, 64, 128, 128, 4, 2, 4, 64)),
-    _table(".decode:wide", (16, 16, 64, 128, 4), cuda=(32, 64, 256, 256, 4, 2, 2, 64)),
-    _table(".decode:widest", (16, 16, 64, 128, 4), cuda=(16, 32, 128, 512, 4, 2, 2, 64)),
+    _table(".decode", bmg=(16, 16, 128, 128, 64, 4), cuda=(64, 64, 128, 128, 128, 4, 2, 4, 64)),
+    _table(".decode:wide", bmg=(16, 16, 128, 256, 32, 8), cuda=(32, 64, 256, 256, 256, 4, 2, 2, 64)),
+    _table(".decode:widest", bmg=(16, 16, 64, 128, 64, 4), cuda=(16, 32, 128, 512, 512, 4, 2, 2, 64)),
 )
 PREFILL = (
-    _table(":prefill", (128, 16, 128, 128, 16), cuda=(128, 64, 128, 128, 4, 2, 2, 256)),
-    _table(":wide prefill", (128, 16, 64, 64, 16), cuda=(128, 64, 256, 256, 8, 2, 1, 256)),
-    _table(":widest prefill", (128, 16, 64, 64, 16), cuda=(64, 32, 64, 256, 8, 2, 1, 256)),
+    _table(".prefill", bmg=(128, 16, 128, 128, 64, 16), cuda=(128, 64, 128, 128, 128, 4, 2, 2, 256)),
+    _table(".prefill:wide", bmg=(128, 16, 128, 128, 64, 16), cuda=(128, 64, 256, 256, 256, 8, 2, 1, 256)),
+    _table(".prefill:widest", bmg=(128, 16, 32, 128, 64, 16), cuda=(64, 32, 64, 256, 256, 8, 2, 1, 256)),
 )
 MERGE = Tiles("paged_attention:merge", {"SPLITS": 32, "COLUMNS": 128, "num_warps": 4}, cuda={"SPLITS": 64})
 STORE = Tiles("paged_attention.store", {"ELEMENTS": 2048, "num_warps": 8})
@@ -61,7 +63,7 @@ def _columns(size: int, most: int) -> int:
     """One block for a head that fits. For one that does not, blocks that divide it if there are such."""
     if size <= most:
         return max(next_power_of_2(size), 16)
-    return math.gcd(size, most) if size % 64 == 0 else most
+    return math.gcd(size, most) if size % 32 == 0 else most
 
 
 @device.planned
@@ -73,10 +75,8 @@ def attention(layer: PagedAttention, queries: int) -> Plan:
     fill, shortest, unit = tiles.pop("FILL"), tiles.pop("SHORTEST"), unit_of(layer)
     if queries:
         tiles["ROWS"] = min(max(next_power_of_2(queries * group), 16 if here.matrix_units else 1), tiles["ROWS"])
-    tiles["PART"], tiles["VALUES"] = (
-        _columns(layer.head_size, tiles["PART"]),
-        _columns(layer.value_size, tiles["VALUES"]),
-    )
+    values = _columns(layer.value_size, tiles.pop("VALUES"))
+    tiles["PART"], tiles["PIECE"] = _columns(layer.head_size, tiles["PART"]), min(tiles["PIECE"], values)
     # Intel's block loads need rows of 64 bytes.
     blocks = here.matrix_units and unit == 8 and min(layer.head_size, layer.value_size) * layer.dtype.itemsize >= 64
     attend = paged_attention.bind(
@@ -94,12 +94,13 @@ def attention(layer: PagedAttention, queries: int) -> Plan:
         DESCRIPTORS=blocks and not queries,
         UNMASKED=here.matrix_units and not (queries or layer.reach or layer.invariant),
         NEW_KEYS=min(tiles["KEYS"], 16) if queries else tiles["KEYS"],
+        PIECES=cdiv(min(values, layer.value_size), tiles["PIECE"]),
         **tiles,
     )
     merging = MERGE.pick()
     merging["COLUMNS"] = min(merging["COLUMNS"], next_power_of_2(layer.value_size))
     merge = paged_merge.bind(VALUE_SIZE=layer.value_size, **merging)
-    across = layer.kv_heads * cdiv(layer.value_size, tiles["VALUES"])
+    across = layer.kv_heads * cdiv(layer.value_size, values)
     merge_across = cdiv(layer.value_size, merging["COLUMNS"])
     return Plan(
         attend, merge, tiles["ROWS"], across, merge_across, fill * here.cores, merging["SPLITS"], shortest, unit
