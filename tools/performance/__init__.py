@@ -3,14 +3,15 @@
 from pathlib import Path
 
 from tools import marks
-from tools.performance import diffusion, gdn, lora, moe, ops, sampling, start
+from tools.performance import attention, diffusion, gdn, lora, moe, ops, sampling, start
 
 ROOT = Path(__file__).parents[2]
 
 
 def pages() -> dict[Path, str]:
     """What each file should hold."""
-    every = {name: text for part in (lora, moe, gdn, diffusion, ops, start) for name, text in part.blocks().items()}
+    parts = attention, lora, moe, gdn, diffusion, ops, start
+    every = {name: text for part in parts for name, text in part.blocks().items()}
     blocks = {ROOT / "README.md": {"headline": lora.headline()}, ROOT / "docs/performance.md": every}
     blocks[ROOT / "docs/sampling.md"] = sampling.blocks()
     text = {page: marks.filled(page.read_text(), own) for page, own in blocks.items()}

@@ -6,6 +6,8 @@ from typing import Any
 
 FOLDER = Path(__file__).parents[2] / "benchmarks/results"
 
+FLASH = "sglang torch flash, unpaged"
+
 Row = dict[str, Any]
 
 
@@ -18,5 +20,10 @@ def figure(value: float) -> str:
     return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
 
 
+def _is_sglang_s(name: str) -> bool:
+    """`bench` labels every peer so, and one of them is torch's."""
+    return name.startswith("sglang") and name != FLASH
+
+
 def fastest_peer(times: dict[str, float]) -> float | None:
-    return min((time for name, time in times.items() if name.startswith("sglang")), default=None)
+    return min((time for name, time in times.items() if _is_sglang_s(name)), default=None)
