@@ -20,7 +20,7 @@ from sglang_xpu.integration.core.layers import Layers
 from sglang_xpu.integration.core.seam import PUBLIC, Seam, relies_on
 from sglang_xpu.integration.features.attention import scope, specs
 from sglang_xpu.integration.features.attention.steps import Step, Steps
-from sglang_xpu.ops.paged_attention.layout import Cache
+from sglang_xpu.ops.paged_attention.layout import Cache, Mask
 from sglang_xpu.ops.paged_attention.spec import PagedAttention
 
 logger = logging.getLogger("sglang_xpu")
@@ -185,7 +185,7 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
                 k = v = None
         mask = step.tree or step.spans(layer.sliding_window_size > 0)
         if step.tree and spec.reach:
-            mask = step.tree._replace(positions=_aligned(forward_batch.positions.long()))
+            mask = Mask(step.tree.allowed, step.tree.starts, _aligned(forward_batch.positions.long()))
         if batch.longest or mask or k is None or spec.cache == "latent":
             attend = providers.serve("paged_attention.verify" if step.few else "paged_attention.prefill")
             out = attend(spec, q, k, v, cache, batch, layer.scaling, sinks, mask)

@@ -85,6 +85,8 @@ def _flash(
         k, v = torch.cat([cache.keys[slots], k], dim=1), torch.cat([cache.values[slots], v], dim=1)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     queries, keys = q.shape[2], k.shape[2]
+    if queries not in (1, keys) and q.device.type != "cuda":  # only there does flash align causality to the last key
+        return None
     order = {"is_causal": queries > 1} if queries in (1, keys) else {"attn_mask": causal_lower_right(queries, keys)}
 
     def call() -> Tensor:

@@ -38,7 +38,7 @@ class Step:
         """Worked out in the forward pass, so that a graph does it again for each replay."""
         assert self.branches is not None
         bounds = self.branches.long()
-        return self.batch._replace(firsts=bounds[:-1] + self.offset, cached=(bounds.diff() - 1).clamp_(min=0))
+        return Batch(self.batch.table, bounds[:-1] + self.offset, (bounds.diff() - 1).clamp_(min=0), self.batch.longest)
 
 
 def _mask_starts(cached: Tensor, width: int, out: Tensor | None = None) -> Tensor:
