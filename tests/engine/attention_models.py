@@ -44,8 +44,8 @@ def gemma2():
     return _saved(config, hidden_act="gelu_pytorch_tanh")
 
 
-def gemma3():
-    return _saved(hf.Gemma3TextConfig(**GEMMA, query_pre_attn_scalar=32))
+def gemma3(**changes):
+    return _saved(hf.Gemma3TextConfig(**GEMMA | changes, query_pre_attn_scalar=32))
 
 
 def gemma4():
@@ -155,11 +155,12 @@ def _with_processor(folder):
 
 
 def gemma3_with_images():
-    """An image is 16 tokens, which is more than the window."""
+    """An image is 16 tokens, which is more than the window. SGLang's tower uses quick_gelu whatever it is told."""
     tower = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = hf.Gemma3Config(
         text_config=GEMMA | {"vocab_size": 320, "query_pre_attn_scalar": 32},
-        vision_config=tower | {"image_size": 56, "patch_size": 14, "vision_use_head": False},
+        vision_config=tower
+        | {"image_size": 56, "patch_size": 14, "vision_use_head": False, "hidden_act": "quick_gelu"},
         mm_tokens_per_image=16,
         boi_token_index=256,
         eoi_token_index=257,

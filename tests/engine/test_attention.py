@@ -5,6 +5,7 @@ type. One engine shows both modes: a batch of two replays a graph, and a batch o
 """
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -58,8 +59,15 @@ def ours(ran):
     return {name.removeprefix(f"{FAMILY}.") for name in ran.ops if name.startswith(FAMILY)}
 
 
+def _checked_with_the_draft_s(scheduler):
+    found = inside.checked_variants(scheduler)
+    if draft := getattr(scheduler.draft_worker, "draft_worker", None):
+        found |= inside.checked_variants(SimpleNamespace(tp_worker=SimpleNamespace(model_runner=draft.draft_runner)))
+    return found
+
+
 def assert_checked(engine):
-    (checked,) = engine.in_workers(inside.checked_variants)
+    (checked,) = engine.in_workers(_checked_with_the_draft_s)
     launched = {variant for variant in engine.since_launch().variants if variant.startswith("paged_")}
     assert launched and launched <= checked, "\n".join(launched - checked)
 
@@ -68,9 +76,9 @@ def assert_checked(engine):
     ("build", "options"),
     [
         pytest.param(tiny.gemma3, {}, id="a window with its own pool"),
-        pytest.param(tiny.granite, {}, id="sinks"),
+        full(tiny.granite, {}, id="sinks"),
         full(tiny.gpt_oss, {"dtype": "bfloat16"}, id="gpt-oss, which an XPU serves only in bfloat16"),
-        pytest.param(tiny.deepseek, {}, id="latent"),
+        full(tiny.deepseek, {}, id="latent"),
         pytest.param(tiny.mistral, {"page_size": 4}, id="mistral's window, in pages"),
         full(tiny.gemma2, {}, id="a soft cap"),
         full(tiny.gemma4, {}, id="a shared cache and wide heads"),
@@ -124,7 +132,9 @@ def test_a_draft_that_is_the_model_itself_is_accepted(branches, drafts, env):
     options = {f"speculative_{name}": value for name, value in (options | {"num_draft_tokens": drafts}).items()}
     with launch(model, env=env, **options) as engine:
         result = assert_right(engine, new_tokens=9)
-        assert env or {"verify", "decode"} <= ours(engine.since_launch())
+        if not env:
+            assert {"verify", "decode"} <= ours(engine.since_launch())
+            assert_checked(engine)
     steps = [output["meta_info"]["spec_verify_ct"] for output in result.outputs]
     assert max(steps) <= (2 if branches == 1 else 4) + ON_GPU
 
@@ -140,6 +150,14 @@ def test_an_encoder():
     with torch.no_grad():
         right = torch.cat([network(torch.tensor([ids])).last_hidden_state[:, 0] for ids in PROMPTS])
     assert (served - torch.nn.functional.normalize(right)).abs().max() < (0.01 if ON_GPU else 1e-5)
+
+
+@pytest.mark.full
+def test_a_tree_of_n_grams_on_a_window_with_its_own_pool():
+    with launch(tiny.gemma3(), speculative_algorithm="NGRAM", speculative_num_draft_tokens=6) as engine:
+        assert_right(engine, new_tokens=8)
+        assert "verify" in ours(engine.since_launch())
+        assert_checked(engine)
 
 
 @pytest.mark.full

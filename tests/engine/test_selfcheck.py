@@ -9,6 +9,7 @@ from sglang_xpu.ops.lora.spec import LoraLinear
 from sglang_xpu.ops.norm.spec import Norm, ResidualNorm
 from sglang_xpu.ops.paged_attention.spec import PagedAttention
 from sglang_xpu.ops.rope.spec import Rope
+from sglang_xpu.ops.sampling.spec import Vocabulary
 from sglang_xpu.providers.tuned import Outline
 from tests.harness import DTYPE, TOLERANCE, EngineError, faults, inside, models, serve
 
@@ -55,6 +56,7 @@ def test_each_rank_checks_its_own_share_of_the_model(ranks):
             Activation(dtype, inner),
             Rope(dtype, (4 // ranks, 2 // ranks), 16, strides, True, torch.float32, rotary=16),
             KvStore(dtype, keys, strides),
+            Vocabulary(torch.float32, 256),
             PagedAttention(dtype, 4 // ranks, 2 // ranks, 16, 16),
             LoraLinear(dtype, 64, (queries, keys, keys), 8),
             LoraLinear(dtype, queries, (64,), 8),
