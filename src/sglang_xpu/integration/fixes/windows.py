@@ -28,7 +28,7 @@ def _causal_layers(model: Any) -> Iterator[Any]:
 
 
 def _sizes(model: Any) -> set[int]:
-    return {layer.sliding_window_size for layer in _causal_layers(model) if layer.sliding_window_size > 0}
+    return {layer.sliding_window_size for layer in _causal_layers(model) if (layer.sliding_window_size or 0) > 0}
 
 
 def _mend_layers(model: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
@@ -39,7 +39,7 @@ def _mend_layers(model: Any, model_config: Any, *args: Any, **kwargs: Any) -> No
     for layer in _causal_layers(model):
         listed = layer.layer_id < len(kinds)
         slides = kinds[layer.layer_id] == "sliding_attention" if listed else window < model_config.context_len
-        ignored = config.model_type in IGNORED_BY and slides and layer.sliding_window_size < 0
+        ignored = config.model_type in IGNORED_BY and slides and layer.sliding_window_size == -1
         if ignored or layer.sliding_window_size == window:
             layer.sliding_window_size = window - 1
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from sglang.srt.layers.attention import triton_backend
 from sglang.srt.layers.attention.verify_mask import maybe_create_verify_mask
-from sglang.srt.layers.radix_attention import AttentionType
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from torch import Tensor
 
 from sglang_xpu import providers
@@ -58,7 +58,8 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
     _verify_mask: Any
 
     def adopt(self, runner: Any) -> None:
-        self.described = dict(specs.describe(Layers(runner.model, runner.model_config, None)))
+        self.layers = Layers(runner.model, runner.model_config, None)
+        self.blocks = {layer: block for block, layer in self.layers.with_parents(RadixAttention)}
         self.served: dict[Any, Served] = {}
         self.steps = Steps(self.req_to_token)
         self.use_sliding_window_kv_pool = False  # the kernels map the slots, so a draft need not
@@ -122,7 +123,8 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
     # ---- a layer ----
 
     def _meet(self, layer: Any) -> Served:
-        spec, place = self.described[layer], self.kv_layers.layer(layer.layer_id)
+        spec = specs.describe(self.layers, self.blocks.get(layer), layer)  # a model may keep a layer in no module
+        place = self.kv_layers.layer(layer.layer_id)
         if layer.attn_type == AttentionType.DECODER_BIDIRECTIONAL and self.allow_bidirectional_attention_in_extend:
             spec = dataclasses.replace(spec, causal=False)
         dtype = place.view.dtype
@@ -183,7 +185,7 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
             providers.serve("paged_attention.store")(spec, k, v, cache, _aligned(forward_batch.out_cache_loc))
             if spec.invariant and not step.few:  # a key's place in a tile must not depend on where a chunk began
                 k = v = None
-        mask = step.tree or step.spans(layer.sliding_window_size > 0)
+        mask = step.tree or step.spans((layer.sliding_window_size or 0) > 0)
         if step.tree and spec.reach:
             mask = Mask(step.tree.allowed, step.tree.starts, _aligned(forward_batch.positions.long()))
         if batch.longest or mask or k is None or spec.cache == "latent":

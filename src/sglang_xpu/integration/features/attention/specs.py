@@ -31,31 +31,29 @@ def _has_spans(layers: Layers, windowed: bool) -> bool:
     return "gemma4" not in text.model_type or (text.use_bidirectional_attention == "vision" and windowed)
 
 
-def describe(layers: Layers) -> Iterator[tuple[RadixAttention, PagedAttention]]:
-    """Each layer with its spec, less what `in_cache` adds."""
+def describe(layers: Layers, block: Any, layer: RadixAttention) -> PagedAttention:
+    """The spec of a layer, less what `in_cache` adds. `block` is the module that holds it."""
     config = layers.config
-    for block, layer in layers.with_parents(RadixAttention):
-        window = max(layer.sliding_window_size + 1, 0)  # SGLang does not count the query's own key
-        chunk = (config.attention_chunk_size or 0) if layer.use_irope and not window else 0
-        sinks = [found for name in SINKS if (found := getattr(block, name, None)) is not None]
-        spec = PagedAttention(
-            layers.dtype,
-            layer.tp_q_head_num,
-            layer.tp_k_head_num,
-            layer.qk_head_dim,
-            layer.v_head_dim,
-            cache=_cache(config, block, layer),
-            causal=layer.attn_type != AttentionType.ENCODER_ONLY,
-            window=window if window < config.context_len else 0,
-            chunk=chunk if chunk < config.context_len else 0,
-            cap=float(max(layer.logit_cap or 0, 0)),
-            sinks=sinks[0].dtype if sinks else None,
-            spans=_has_spans(layers, window > 0),
-            drafts=get_spec().speculative_num_draft_tokens or 0,
-            branches=config.is_draft_model,
-            invariant=get_exec().deterministic.enable_deterministic_inference,
-        )
-        yield layer, spec
+    window = max((layer.sliding_window_size or -1) + 1, 0)  # SGLang does not count the query's own key
+    chunk = (config.attention_chunk_size or 0) if layer.use_irope and not window else 0
+    sinks = [found for name in SINKS if (found := getattr(block, name, None)) is not None]
+    return PagedAttention(
+        layers.dtype,
+        layer.tp_q_head_num,
+        layer.tp_k_head_num,
+        layer.qk_head_dim,
+        layer.v_head_dim,
+        cache=_cache(config, block, layer),
+        causal=layer.attn_type != AttentionType.ENCODER_ONLY,
+        window=window if window < config.context_len else 0,
+        chunk=chunk if chunk < config.context_len else 0,
+        cap=float(max(layer.logit_cap or 0, 0)),
+        sinks=sinks[0].dtype if sinks else None,
+        spans=_has_spans(layers, window > 0),
+        drafts=get_spec().speculative_num_draft_tokens or 0,
+        branches=config.is_draft_model,
+        invariant=get_exec().deterministic.enable_deterministic_inference,
+    )
 
 
 def in_cache(spec: PagedAttention, dtype: torch.dtype, mapped: bool) -> PagedAttention:
@@ -89,7 +87,7 @@ def read_specs(layers: Layers) -> Iterator[PagedAttention]:
         return
     dtype, config = _cache_dtype(layers), layers.config
     mapped = (config.is_hybrid_swa and config.swa_attention_layer_ids) or ()
-    for layer, plain in describe(layers):
-        yield (spec := in_cache(plain, dtype, layer.layer_id in mapped))
+    for block, layer in layers.with_parents(RadixAttention):
+        yield (spec := in_cache(describe(layers, block, layer), dtype, layer.layer_id in mapped))
         if layer.attn_type == AttentionType.DECODER_BIDIRECTIONAL:  # the back end decides which it is
             yield dataclasses.replace(spec, causal=False)
