@@ -86,6 +86,7 @@ def assert_checked(engine):
         full(tiny.olmo3, {}, id="olmo3"),
         full(tiny.cohere2, {}, id="cohere2"),
         full(tiny.qwen2, {}, id="qwen2"),
+        full(tiny.qwen2, {"model_impl": "transformers"}, id="SGLang's wrapper of transformers"),
     ],
 )
 def test_a_model_agrees_with_transformers(build, options):

@@ -23,8 +23,11 @@ IGNORED_BY = (
 def _causal_layers(model: Any) -> Iterator[Any]:
     from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
-    layers = (layer for layer in model.modules() if isinstance(layer, RadixAttention))
-    return (layer for layer in layers if layer.attn_type == AttentionType.DECODER)
+    for module in model.modules():
+        kept = getattr(module, "attention_instances", None)  # by SGLang's wrapper of transformers
+        for layer in kept.values() if isinstance(kept, dict) else [module]:
+            if isinstance(layer, RadixAttention) and layer.attn_type == AttentionType.DECODER:
+                yield layer
 
 
 def _sizes(model: Any) -> set[int]:

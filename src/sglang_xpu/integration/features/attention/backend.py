@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from sglang.srt.layers.attention import triton_backend
 from sglang.srt.layers.attention.verify_mask import maybe_create_verify_mask
-from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.layers.radix_attention import AttentionType
 from torch import Tensor
 
 from sglang_xpu import providers
@@ -59,7 +59,7 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
 
     def adopt(self, runner: Any) -> None:
         self.layers = Layers(runner.model, runner.model_config, None)
-        self.blocks = {layer: block for block, layer in self.layers.with_parents(RadixAttention)}
+        self.blocks = {layer: block for block, layer in specs.with_blocks(self.layers)}
         self.served: dict[Any, Served] = {}
         self.steps = Steps(self.req_to_token)
         self.use_sliding_window_kv_pool = False  # the kernels map the slots, so a draft need not
@@ -123,7 +123,7 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
     # ---- a layer ----
 
     def _meet(self, layer: Any) -> Served:
-        spec = specs.describe(self.layers, self.blocks.get(layer), layer)  # a model may keep a layer in no module
+        spec = specs.describe(self.layers, self.blocks.get(layer), layer)
         place = self.kv_layers.layer(layer.layer_id)
         if layer.attn_type == AttentionType.DECODER_BIDIRECTIONAL and self.allow_bidirectional_attention_in_extend:
             spec = dataclasses.replace(spec, causal=False)

@@ -31,6 +31,14 @@ def _has_spans(layers: Layers, windowed: bool) -> bool:
     return "gemma4" not in text.model_type or (text.use_bidirectional_attention == "vision" and windowed)
 
 
+def with_blocks(layers: Layers) -> Iterator[tuple[Any, RadixAttention]]:
+    """Each attention layer, after the module that holds it. SGLang's wrapper of transformers keeps them in a dict."""
+    yield from layers.with_parents(RadixAttention)
+    for module in layers.model.modules():
+        if isinstance(kept := getattr(module, "attention_instances", None), dict):
+            yield from ((module, layer) for layer in kept.values())
+
+
 def describe(layers: Layers, block: Any, layer: RadixAttention) -> PagedAttention:
     """The spec of a layer, less what `in_cache` adds. `block` is the module that holds it."""
     config = layers.config
@@ -87,7 +95,7 @@ def read_specs(layers: Layers) -> Iterator[PagedAttention]:
         return
     dtype, config = _cache_dtype(layers), layers.config
     mapped = (config.is_hybrid_swa and config.swa_attention_layer_ids) or ()
-    for block, layer in layers.with_parents(RadixAttention):
+    for block, layer in with_blocks(layers):
         yield (spec := in_cache(describe(layers, block, layer), dtype, layer.layer_id in mapped))
         if layer.attn_type == AttentionType.DECODER_BIDIRECTIONAL:  # the back end decides which it is
             yield dataclasses.replace(spec, causal=False)

@@ -20,6 +20,12 @@ def _earliest(position: tl.tensor, reach: tl.tensor, LOCAL: tl.constexpr) -> tl.
     return position // reach * reach if LOCAL == "chunk" else tl.maximum(position - reach + 1, 0)
 
 
+@triton.jit
+def _tanh(x: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
+    """libdevice's spills on Intel. The formula is off by about 1e-7, which only a float32 model could notice."""
+    return libdevice.tanh(x) if EXACT else 1 - 2 / (tl.exp2(x * (2 * TO_BITS)) + 1)
+
+
 @kernel
 def paged_attention(
     q: tl.tensor,
@@ -176,7 +182,7 @@ def paged_attention(
                     scores = add_scores(scores, query, key, DOT)
                 to_bits = factor * TO_BITS
                 if CAP > 0:
-                    scores, to_bits = libdevice.tanh(scores * (factor / CAP)), CAP * TO_BITS
+                    scores, to_bits = _tanh(scores * (factor / CAP), q.dtype.element_ty == tl.float32), CAP * TO_BITS
 
                 if STAGE % 2:
                     row = rows_again(top_row, start, ROWS)
