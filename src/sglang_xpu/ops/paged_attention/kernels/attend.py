@@ -199,7 +199,9 @@ def paged_attention(
                         if positions is not None:
                             depth = tl.load(positions + first + tl.maximum(inside - prefix, 0)).to(tl.int32)
                             at = tl.where(at < prefix, at, depth)
-                    if LOCAL is not None:
+                    if LOCAL == "window" and positions is None:  # the same as below, with fewer values for each row
+                        visible = visible & (((at - prefix + reach) * GROUP)[None, :] > row[:, None])
+                    elif LOCAL is not None:
                         visible = visible & (at[None, :] >= _earliest(position, reach, LOCAL)[:, None])
                     if LOCAL == "window" and not CAUSAL:
                         visible = visible & (at[None, :] < position[:, None] + reach)
