@@ -141,15 +141,23 @@ def test_a_draft_that_is_the_model_itself_is_accepted(branches, drafts, env):
 
 
 @pytest.mark.full
-def test_an_encoder():
-    model = tiny.bert()
-    with launch(model, is_embedding=True, graphs=False, chunked_prefill_size=-1) as engine:
+@pytest.mark.parametrize(
+    ("build", "pool"),
+    [
+        (tiny.bert, lambda states: states[0]),
+        (lambda: tiny.gemma3(use_bidirectional_attention=True, sliding_window=28), lambda states: states.mean(0)),
+    ],
+    ids=["BERT", "a window with two sides"],
+)
+def test_an_encoder(build, pool):
+    model = build()
+    with launch(model, is_embedding=True, graphs=False, chunked_prefill_size=-1, disable_radix_cache=True) as engine:
         served = torch.tensor([output["embedding"] for output in engine.encode(None, input_ids=PROMPTS)])
         assert "prompt" in ours(engine.since_launch())
         assert_checked(engine)
-    network = reference.load_network(model)
+    network = reference.load_network(model).base_model
     with torch.no_grad():
-        right = torch.cat([network(torch.tensor([ids])).last_hidden_state[:, 0] for ids in PROMPTS])
+        right = torch.stack([pool(network(torch.tensor([ids])).last_hidden_state[0]) for ids in PROMPTS])
     assert (served - torch.nn.functional.normalize(right)).abs().max() < (0.01 if ON_GPU else 1e-5)
 
 
