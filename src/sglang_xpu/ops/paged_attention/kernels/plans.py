@@ -16,7 +16,7 @@ MANTISSAS: dict[Any, int] = {E4M3: 3, E5M2: 2}
 # of a key and of a value in one product.
 # FILL is how many programs keep one core busy, and SHORTEST is the fewest keys that are worth a split.
 _INTEL = {"num_stages": 2, "grf_mode": "256", "FILL": 4, "SHORTEST": 256}
-_NO_DOT = {"ROWS": 8, "KEYS": 8, "PART": 128, "VALUES": 128, "PIECE": 128, "num_warps": 16, "warp_size": 16}
+_NO_DOT = {"ROWS": 8, "KEYS": 8, "PART": 128, "VALUES": 128, "PIECE": 64, "num_warps": 16, "warp_size": 16}
 _SPACE = {"KEYS": (16, 32, 64, 128), "num_warps": (4, 8, 16), "num_stages": (2, 3, 4), "FILL": (1, 2, 4, 8)}
 
 
