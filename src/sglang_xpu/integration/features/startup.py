@@ -6,17 +6,21 @@ from sglang_xpu import ops
 from sglang_xpu.integration.core import retiled
 from sglang_xpu.integration.core.feature import Feature, Launch
 from sglang_xpu.integration.core.seam import Seam
+from sglang_xpu.ops.core import invariance
 from sglang_xpu.providers import selfcheck, tuned, warm_up
 
 FEATURE = Feature("the self-check")
 
 
 def _check(result: None, runner: Any) -> None:
+    from sglang.srt.runtime_context import get_exec
+
     from sglang_xpu.integration.core import ledger
     from sglang_xpu.integration.core.layers import Layers
 
     if runner.is_draft_worker:  # the launcher saw only the target's configuration
         ledger.of_language_models().require(Launch(runner.server_args, runner.model_config), warn=False)
+    invariance.want(get_exec().deterministic.enable_deterministic_inference)
     specs = Layers(runner.model, runner.model_config, runner.lora_manager).specs()
     if not runner.is_draft_worker:  # a draft shares its process, and so its tiles, with a model that is already checked
         tuned.apply(specs)

@@ -13,11 +13,14 @@ from sglang_xpu import providers
 from sglang_xpu.device import planned
 from sglang_xpu.integration.core.seam import Seam, relies_on
 from sglang_xpu.integration.features.lora.backend import XpuLoRABackend
+from sglang_xpu.ops.core import invariance
 
 
 @planned
 def _served() -> Callable[..., Tensor] | None:
     """The folded op, unless that would pass over whoever was chosen for one of its two parts."""
+    if invariance.wanted():  # a batch with no adapter is not folded, and would round differently
+        return None
     folded, linear, activation = map(providers.choice, ("lora.swiglu", "lora.linear", "activation"))
     usual = activation.provider == "triton" or (activation.provider == "sglang" and not providers.by_hand("activation"))
     return folded.run if usual and folded.provider == linear.provider == "triton" else None

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sglang_xpu import device
+from sglang_xpu.ops.core import invariance
 from sglang_xpu.ops.core.launch import Binding, kernel
 from sglang_xpu.ops.core.tiles import Tiles, next_power_of_2
 from sglang_xpu.ops.expert_lora.kernels.index import align
@@ -142,7 +143,9 @@ def _plan(a: torch.Size, b: torch.Size, top_k: int, weighted: bool) -> tuple[Bin
         return fixed | tiles | {"RANKS": ranks, "COLUMNS": max(columns, least)}
 
     by_pair = add_by_pair.bind(TOP_K=top_k, **tiled(PAIR_TILES, 1))
-    return by_pair, add_by_block.bind(**tiled(BLOCK_TILES, 16)) if device.current().matrix_units else None
+    if invariance.wanted() or not device.current().matrix_units:
+        return by_pair, None
+    return by_pair, add_by_block.bind(**tiled(BLOCK_TILES, 16))
 
 
 def add(

@@ -17,6 +17,7 @@ from sglang_xpu import device, settings
 from sglang_xpu.device import planned
 from sglang_xpu.ops.conv.kernels.window import convolve, shift
 from sglang_xpu.ops.conv.kernels.window import sizes as conv_sizes
+from sglang_xpu.ops.core import invariance
 from sglang_xpu.ops.core.launch import Binding, kernel
 from sglang_xpu.ops.core.sequences import one_each
 from sglang_xpu.ops.core.tiles import Tiles, next_power_of_2
@@ -183,7 +184,7 @@ def _plan(layout: tuple[tuple[int, ...], ...], length: int, tokens: int) -> tupl
     if pool_strides[1:] != (value_size * key_size, key_size, 1) or conv_strides[1:] != (weight[1] - 1, 1):
         raise ValueError(f"A slot must be contiguous, but the pools' strides are {pool_strides} and {conv_strides}.")
     key_heads = (weight[0] - heads * value_size) // (2 * key_size)
-    small = tokens <= SMALL_TOKENS and tokens * heads <= device.current().cores
+    small = tokens <= SMALL_TOKENS and tokens * heads <= device.current().cores and not invariance.wanted()
     tiles = (BUFFERED if length else SMALL if small else TILES).pick()
     shape = sizes(key_heads, heads, value_size, key_size)
     size, owned = max(shape.pop("COLUMNS"), next_power_of_2(value_size)), 1 if length or small else shape["GROUP"]

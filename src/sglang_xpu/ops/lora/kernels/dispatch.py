@@ -5,6 +5,7 @@
 | Few tokens, eager | one fused row kernel | the CPU's time for each launch is the cost |
 | Few tokens, in a graph | row shrink, row expand | launches are free there, and many short programs end soonest |
 | Many tokens | tile shrink, tile expand | a tile reads its adapter once |
+| Any, if rows must not depend on the batch | one fused row kernel | each path sums in its own order |
 """
 
 import functools
@@ -32,6 +33,8 @@ def choose(x: Tensor, routing: Routing) -> tuple[Tensor, int, Path]:
         x, stride = x.contiguous(), inputs
     elif tokens == 1:  # a lone row may claim any stride, and each would compile a kernel
         stride = inputs
+    if limits.invariant:
+        return x, stride, "fused"
     if routing.slots:
         return x, stride, "rows" if tokens <= limits.row_tokens or not limits.matrix_units else "tiles"
     if tokens > limits.fused_tokens:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from sglang_xpu import device
 from sglang_xpu.device import planned
+from sglang_xpu.ops.core import invariance
 from sglang_xpu.ops.core.launch import Binding
 from sglang_xpu.ops.core.tiles import cdiv, next_power_of_2
 from sglang_xpu.ops.lora.kernels import row_kernels, tables, tile_kernels
@@ -29,12 +30,19 @@ class Limits(NamedTuple):
     row_tokens: int
     overlap: bool
     matrix_units: bool
+    invariant: bool
 
 
 @planned
 def limits() -> Limits:
     rows = tables.ROWS.pick()
-    return Limits(tables.FUSED.pick()["tokens"], rows["tokens"], rows["overlap"], device.current().matrix_units)
+    return Limits(
+        tables.FUSED.pick()["tokens"],
+        rows["tokens"],
+        rows["overlap"],
+        device.current().matrix_units,
+        invariance.wanted(),
+    )
 
 
 def row_ranks(max_rank: int) -> int:
