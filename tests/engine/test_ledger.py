@@ -6,6 +6,7 @@ import importlib
 import os
 import subprocess
 import sys
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ MODULES = {
     ".".join([integration.__name__, *path.relative_to(ROOT).with_suffix("").parts]).removesuffix(".__init__"): path
     for path in sorted(ROOT.rglob("*.py"))
 }
-NOT_SGLANG_S = (torch, torch._C, torch.nn.Module(), argparse.ArgumentParser(), sys)
+NOT_SGLANG_S = (torch, torch._C, torch.nn.Module(), argparse.ArgumentParser(), sys, namedtuple("Any", ()))
 
 
 def is_private(name):
@@ -58,6 +59,7 @@ def _survey():
     for name in MODULES:
         module = importlib.import_module(name)
         seams = [(seam.target, seam.kind, seam.body, seam.problem()) for seam in getattr(module, "SEAMS", ())]
+        seams += [(each, "attribute", None, None) for seam in getattr(module, "SEAMS", ()) for each in seam.names]
         found[name] = seams, set(filter(is_private, _overridden(module)))
     return found
 

@@ -1,4 +1,4 @@
-"""Compare every op, and SGLang's attention kernels, with a reference on this GPU.
+"""Compare every op, SGLang's attention kernels, and graphs under load with a reference on this GPU.
 
 Progress goes to standard error. The report, on standard output, can be pasted into a bug report. It exits with
 status 1 if a case is wrong, crashes, hangs or cannot be run.
@@ -18,6 +18,7 @@ from sglang_xpu.cli import Stop, _packages, require_settings
 from sglang_xpu.integration.core import retiled
 from sglang_xpu.integration.features.attention.spec import EXAMPLES
 from sglang_xpu.ops.core.op import family_of
+from sglang_xpu.providers.selfcheck import replay
 from sglang_xpu.providers.selfcheck.checker import Checker, Lost
 from sglang_xpu.providers.selfcheck.trial import Outcome, Suite, Trial, offered
 
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     require_settings()
-    known = sorted({ATTENTION, *(name for op in ops.declared().values() for name in (op.name, op.family))})
+    known = sorted({ATTENTION, replay.NAME, *(name for op in ops.declared().values() for name in (op.name, op.family))})
     if unknown := [name for name in args.ops if name not in known]:
         raise Stop(f"There is no op {unknown[0]!r}. There are: {', '.join(known)}.")
     if not device.present():
@@ -46,10 +47,20 @@ def run(args: argparse.Namespace) -> int:
     models = {} if device.interpreted() else ops.examples()
     specs = tuple(spec for layers in models.values() for spec in layers)
     wanted = set(args.ops or known)
-    rows = list(_run("ops", functools.partial(offered, specs, edges=True), wanted)) if wanted - {ATTENTION} else []
+    rows = (
+        list(_run("ops", functools.partial(offered, specs, edges=True), wanted))
+        if wanted - {ATTENTION, replay.NAME}
+        else []
+    )
     if ATTENTION in wanted:
         layers = tuple(EXAMPLES[model] for model in models if model in EXAMPLES)
         rows += _run(ATTENTION, functools.partial(retiled.suite, [ATTENTION_CHECKS], layers, edges=True), None)
+    if replay.NAME in wanted:
+        rows += _run(
+            replay.NAME,
+            functools.partial(replay.suite, dict.fromkeys(replay.CALLED, "triton"), replay.under_load),
+            None,
+        )
     report = {
         "format": FORMAT,
         "ok": not any(row["failure"] for row in rows),

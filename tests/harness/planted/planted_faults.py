@@ -6,10 +6,11 @@ With this folder on the path, pluggy loads this module in every process that cho
 import dataclasses
 import inspect
 import os
+import signal
 
 import triton.language as tl
 
-from sglang_xpu import ops
+from sglang_xpu import device, ops, settings
 from sglang_xpu.ops.core import launch
 
 
@@ -49,6 +50,11 @@ def _wrong_at_our_tiles():
     InterpretedFunction.run = run
 
 
+def _crash_in_capture():
+    graph = getattr(device.module(), f"{settings.device_kind().upper()}Graph")
+    graph.capture_begin = lambda *args, **options: os.kill(os.getpid(), signal.SIGSEGV)
+
+
 def _broken(op, fault):
     def run(*args, **kwargs):
         if fault in MACHINE:
@@ -77,6 +83,8 @@ def _lose_direct_launches():
 for name, _, fault in (item.partition("=") for item in os.environ["PLANTED_FAULTS"].split(",") if item):
     if name == "launcher":
         _lose_direct_launches()
+    elif name == "capture":
+        _crash_in_capture()
     elif name == "tiles":
         _wrong_at_our_tiles()
     else:

@@ -37,3 +37,10 @@ def test_it_does_not_pass_for_want_of_anything_to_check(command):
     unknown, no_gpu = command("verify", "ropes"), command("verify", env=plain_environment())
     assert unknown.returncode == 1 and "There is no op 'ropes'" in unknown.stderr
     assert no_gpu.returncode == 1 and "sees no XPU" in no_gpu.stderr
+
+
+@pytest.mark.full
+def test_graphs_are_replayed_under_load_and_a_crash_is_named(command, tmp_path):
+    assert command("verify", "graphs").stdout.endswith("1 passed, 0 failed\n")
+    crashed = command("verify", "graphs", env=os.environ | faults.environment("capture=crash", tmp_path))
+    assert crashed.returncode == 1 and "Segmentation fault" in crashed.stdout

@@ -33,6 +33,7 @@ class Seam:
     hook: Callable[..., Any] | None = None
     serves: str | None = None  # an op or a family. If SGLANG_XPU_PROVIDER leaves that to SGLang, the seam stays out.
     body: str | None = None  # the target's `digest`, where we do its work in its place or depend on how it works
+    names: tuple[str, ...] = ()  # private attributes that this body sets on other objects, and that we read
 
     def resolve(self) -> Any:
         return getattr(self._owner(), self.target.rpartition(".")[2])
