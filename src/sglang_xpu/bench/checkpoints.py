@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from sglang_xpu.bench.shapes import Shape
 
 
-def write_model(folder: Path, model: Shape, layers: int) -> Path:
+def write_model(folder: Path, model: Shape, layers: int, context: int = 8192) -> Path:
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -20,7 +20,7 @@ def write_model(folder: Path, model: Shape, layers: int) -> Path:
         "num_key_value_heads": model.kv_heads,
         "head_dim": model.head_size,
         "vocab_size": model.vocab,
-        "max_position_embeddings": 8192,
+        "max_position_embeddings": context,
         "dtype": str(model.dtype).removeprefix("torch."),
     }
     if model.experts:

@@ -5,6 +5,7 @@ import importlib.util
 import sys
 
 import diffusion_branches
+import held_memory
 import stand_in_order
 import xpu_branches
 
@@ -25,6 +26,8 @@ class AfterImport(importlib.abc.MetaPathFinder):
             load(module)
             if module.__name__ == name:
                 hook(module)
+                if name == "sglang.srt.utils.device":
+                    held_memory.hold(module)
 
         spec.loader.exec_module = load_and_hook
         return spec

@@ -1,0 +1,87 @@
+"""A launch that cannot fit says by how much, and which flag would help."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_parallel, get_schedule
+from sglang.srt.utils import get_available_gpu_memory
+
+from sglang_xpu import device, settings
+from sglang_xpu.integration.core.seam import Seam
+from sglang_xpu.integration.features.memory.budget import GIB
+
+LEAST_CACHE = 0.25  # GiB: a few thousand tokens
+
+
+class DoesNotFit(ValueError):
+    def __init__(self, free: float, weights: float) -> None:
+        """Both are in GiB. `free` is what the card had before the weights came."""
+        reserve = free * (1 - get_schedule().mem_fraction_static)
+        short = weights + reserve + LEAST_CACHE - free
+        cards = get_parallel().tp_size * 2 ** math.ceil(math.log2(weights / max(weights - short, weights / 8)))
+        ways = [
+            f"--tp-size {cards} spreads the weights over {cards} cards.",
+            f"--cpu-offload-gb {math.ceil(short)} keeps that much of them in main memory, and is much slower.",
+        ]
+        if short < reserve - 1:
+            fraction = math.ceil(100 * (weights + LEAST_CACHE) / free) / 100
+            ways.append(
+                f"--mem-fraction-static {fraction} with --chunked-prefill-size 512 may just fit, for short requests."
+            )
+        super().__init__(
+            f"sglang-xpu: this model needs {short:.1f} GiB more than {device.current().name} has free. "
+            f"Of its {free:.1f} GiB, the weights take {weights:.1f}, running them {reserve:.1f}, and the least "
+            f"useful cache {LEAST_CACHE}. " + " ".join(ways)
+        )
+
+
+def _free() -> float:
+    return float(get_available_gpu_memory(settings.device_kind(), device.module().current_device()))
+
+
+def _construct(construct: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    free = _free()
+    try:
+        return construct(*args, **kwargs)
+    except RuntimeError:  # a driver that has run out does not always raise OutOfMemoryError
+        # Only now: building on the meta device leaves tensors without values in SGLang's caches.
+        with torch.device("meta"):
+            model = construct(*args, **kwargs)
+        weights = sum(weight.nbytes for weight in model.parameters()) / GIB
+        if weights > free * get_schedule().mem_fraction_static:
+            raise DoesNotFit(free, weights) from None
+        raise
+
+
+def _size_cache(measure: Callable[..., int], configurator: Any, pre_model_load_memory: float) -> int:
+    try:
+        return measure(configurator, pre_model_load_memory)
+    except ValueError:
+        weights = pre_model_load_memory - _free()
+        if weights + LEAST_CACHE > pre_model_load_memory * get_schedule().mem_fraction_static:
+            raise DoesNotFit(pre_model_load_memory, weights) from None
+        raise
+
+
+UNTIL = "SGLang says how much memory is missing."
+
+SEAMS = (
+    Seam(
+        "sglang.srt.model_loader.loader._initialize_model",
+        "model_config, load_config, quant_config",
+        "around",
+        reason="Weights that do not fit end in the allocator's error, which names only the last tensor.",
+        until=UNTIL,
+        hook=_construct,
+    ),
+    Seam(
+        "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes",
+        "self, pre_model_load_memory",
+        "around",
+        reason="SGLang advises a higher --mem-fraction-static even where that would leave nothing to run in.",
+        until=UNTIL,
+        hook=_size_cache,
+    ),
+)
