@@ -49,9 +49,6 @@ def pytest_collection_modifyitems(config, items):
         for mark, reason in unmet.items():
             if reason and item.get_closest_marker(mark):
                 item.add_marker(pytest.mark.skip(reason=reason))
-        if not rig.ON_GPU and item.name == "test_soak[short]":
-            reason = "its bound on memory growth is too tight for 16 requests with no warm-up"
-            item.add_marker(pytest.mark.xfail(reason=reason, raises=AssertionError))
 
 
 def pytest_collection_finish(session):

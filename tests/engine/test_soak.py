@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import gc
 import itertools
 import random
 
@@ -109,10 +110,17 @@ def check(model, answers):
 
 
 def allocated(engine):
+    """Recent batches and the radix cache hold tensors, so each reading follows the same request and flushes."""
+
     def measure(scheduler):
+        gc.collect()
         torch.get_device_module().synchronize()
         return torch.get_device_module().memory_allocated()
 
+    sampling = {"temperature": 0, "max_new_tokens": 3, "ignore_eos": True}
+    assert engine.flush_cache().success
+    engine.generate(input_ids=reference.prompt(4), sampling_params=sampling, return_logprob=True)
+    assert engine.flush_cache().success
     return engine.in_workers(measure)[0]
 
 
@@ -134,7 +142,7 @@ def test_soak(requests, adapters, clients, longest, tmp_path):
     with serve(model, log_level="error", **pool, **GRAPHS) as engine:
         for name, folder in folders.items():
             assert engine.load_lora_adapter(name, folder).success
-        if ON_GPU:  # the simulator does not count memory
+        if ON_GPU:  # its libraries take their workspaces at first use
             engine.call(send, folders, bad, "warm-up", 100, clients, longest)
         before = allocated(engine)
         with engine.recording() as ran:
@@ -149,5 +157,5 @@ def test_soak(requests, adapters, clients, longest, tmp_path):
     assert errors.max() < TOLERANCE
     assert seen > 0.95, "another adapter's answer would often pass"
     assert ran.replays and all(events[kind] for kind in ("aborts", "refusals", "unloads"))
-    # The last batch's tensors are still alive, and their size varies. A leak of 512 bytes a request would show.
+    # A leak of 512 bytes a request would show.
     assert growth < 512 * requests
