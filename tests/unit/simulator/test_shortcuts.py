@@ -6,6 +6,7 @@ import operator
 import numpy as np
 import pytest
 import torch
+import triton
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import interpreter_semantic as semantic
@@ -13,15 +14,17 @@ from triton.runtime.interpreter import interpreter_semantic as semantic
 pytestmark = pytest.mark.simulator
 
 NUMBERS = [0, 3, -7, 2**31 - 1, 2**31, -(2**40), 0.1, True]
+# Before Triton 3.9, a tensor's comparisons make a number a tensor first.
+compared = semantic.to_tensor if triton.__version__.startswith("3.8") else lambda x: x
 OPERATORS = {
     operator.add: lambda a, b: semantic.add(a, b, False),
     operator.sub: lambda a, b: semantic.sub(a, b, False),
     operator.mul: lambda a, b: semantic.mul(a, b, False),
-    operator.lt: lambda a, b: semantic.less_than(semantic.to_tensor(a), semantic.to_tensor(b)),
-    operator.le: lambda a, b: semantic.less_equal(semantic.to_tensor(a), semantic.to_tensor(b)),
-    operator.gt: lambda a, b: semantic.greater_than(semantic.to_tensor(a), semantic.to_tensor(b)),
-    operator.ge: lambda a, b: semantic.greater_equal(semantic.to_tensor(a), semantic.to_tensor(b)),
-    operator.eq: lambda a, b: semantic.equal(semantic.to_tensor(a), semantic.to_tensor(b)),
+    operator.lt: lambda a, b: semantic.less_than(compared(a), compared(b)),
+    operator.le: lambda a, b: semantic.less_equal(compared(a), compared(b)),
+    operator.gt: lambda a, b: semantic.greater_than(compared(a), compared(b)),
+    operator.ge: lambda a, b: semantic.greater_equal(compared(a), compared(b)),
+    operator.eq: lambda a, b: semantic.equal(compared(a), compared(b)),
     operator.and_: semantic.and_,
 }
 

@@ -149,6 +149,7 @@ def test_the_card_says_that_it_is_simulated():
     assert "simulated" in torch.xpu.get_device_name()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_function_keeps_the_device():
     @torch.jit.script
