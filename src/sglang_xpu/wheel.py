@@ -25,10 +25,6 @@ def cuda_build() -> str | None:
     return f"CUDA's {next(names, 'sgl_kernel')}"
 
 
-def may_be_intel_s() -> bool:
-    return folder() is not None and cuda_build() is None
-
-
 def suits(ip_version: str) -> bool:
     """Whether Intel's wheel has kernels for a GPU whose `torch.xpu` properties give this `version`."""
     return ip_version.startswith(_BATTLEMAGE)
