@@ -20,7 +20,7 @@ from sglang_xpu.ops.core.op import Op
 from tools.intel import launches, opencl, report, selection, toolchain
 
 TIME_LIMIT = 120  # Seconds for a case. Nearly all of it goes on the runtime's own compile.
-TOO_SLOW = ("attention",)  # The runtime takes minutes to compile these. They run only when named.
+TOO_SLOW = ("attention", "paged_attention")  # The runtime takes minutes to compile these. They run only when named.
 
 
 @dataclass(frozen=True)
