@@ -106,6 +106,7 @@ def test_one_line_says_what_is_active_and_another_version_is_a_warning():
     assert "1.0.1" in warning and "1.1.0" in warning
 
 
+@pytest.mark.full
 @pytest.mark.simulator
 def test_with_intel_s_wheel_there_is_no_stand_in():
     """SGLang is imported anew and spawns its workers here, as it does for a user."""
@@ -119,5 +120,5 @@ def test_with_intel_s_wheel_there_is_no_stand_in():
         assert engine.get_server_info()["sampling_backend"] == "xpu"
         families = {name.partition(".")[0] for name in engine.since_launch().ops}
     assert result.error < TOLERANCE < result.effect
-    assert called == {"rmsnorm", "fused_add_rmsnorm", "silu_and_mul", "store_cache_xpu"}
-    assert families == {"lora", "rope"}
+    assert called == {"rmsnorm", "fused_add_rmsnorm", "silu_and_mul"}
+    assert families == {"lora", "rope", "paged_attention"}

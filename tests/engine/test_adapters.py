@@ -68,6 +68,7 @@ def test_the_rest_is_refused_and_the_server_goes_on(engine, write, tmp_path):
     assert_served(engine, ["resident", "bad", None], {"bad": write("plain")})
 
 
+@pytest.mark.full
 def test_the_pool_is_inferred_from_the_factors_on_a_tied_model(tmp_path):
     model = models.qwen2(tie_word_embeddings=True)
     samples = {

@@ -124,7 +124,7 @@ def test_a_long_context_is_split():
 
 @pytest.mark.parametrize(
     ("branches", "drafts", "env"),
-    [pytest.param(2, 8, {}, id="tree"), full(1, 4, {}, id="chain"), full(1, 4, SGLANG_S, id="SGLang's")],
+    [full(2, 8, {}, id="tree"), full(1, 4, {}, id="chain"), full(1, 4, SGLANG_S, id="SGLang's")],
 )
 def test_a_draft_that_is_the_model_itself_is_accepted(branches, drafts, env):
     """The verify step is right if the logprobs are, and the draft's steps are if their tokens are accepted."""

@@ -99,6 +99,7 @@ def test_an_8_bit_cache_keeps_tiles_that_its_dot_can_take():
     assert min(in_child(keys_in_a_tile_of_an_8_bit_cache)) >= 32
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("chip", "launches"),
     [

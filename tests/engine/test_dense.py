@@ -119,6 +119,7 @@ def test_any_broken_kernel_fails_the_comparison(llama):
             assert compare(seed).error > TOLERANCE, kernel
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.full)], ids=["eager", "graphs"])
 def test_qwen2(graphs):
     model = models.qwen2(hidden_size=128, num_attention_heads=1, num_key_value_heads=1)
@@ -140,6 +141,7 @@ def test_graphs_follow_the_adapters_of_each_batch():
             assert ran.replays >= 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
     [
@@ -176,6 +178,7 @@ def test_sglang_s_own_back_ends_still_serve(backend):
         assert not lora_kernels(engine.since_launch())
 
 
+@pytest.mark.full
 def test_torch_serves_every_op_in_graphs():
     model = models.llama()
     with serve(model, adapters=mixed_ranks(model), graphs=True, env={"SGLANG_XPU_PROVIDER": "torch"}) as engine:
@@ -184,6 +187,7 @@ def test_torch_serves_every_op_in_graphs():
     assert set(ran.ops) == COMMON_OPS | {"activation"} and ran.replays and not ran.kernels
 
 
+@pytest.mark.full
 @pytest.mark.simulator
 def test_a_card_without_float64():
     model = models.llama()
@@ -192,6 +196,7 @@ def test_a_card_without_float64():
         assert engine.in_workers(lambda scheduler: torch.xpu.get_device_properties().has_fp64) == [False]
 
 
+@pytest.mark.full
 @pytest.mark.simulator
 def test_a_trained_model():
     import huggingface_hub

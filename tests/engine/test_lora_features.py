@@ -123,6 +123,7 @@ def test_prefill_graphs():
             assert ran.replays
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_speculative_verify(graphs, tmp_path):
     draft = shutil.copytree(models.llama(num_hidden_layers=1), tmp_path / "draft")

@@ -63,6 +63,7 @@ def test_an_adapter_loaded_later_and_each_kernel_counts(model, adapters):
                 assert compare(length).error > TOLERANCE, kernel
 
 
+@pytest.mark.full
 @pytest.mark.simulator
 def test_tensor_parallel(model, adapters):
     chosen = {name: adapters[name] for name in ("per-expert", "all-linear")}
@@ -88,6 +89,7 @@ def _warps_of_a_long_batch(scheduler):
     return try_get_optimal_moe_config((2, 96, 64), (2, 64, 48), 2, None, 16).get("num_warps")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("card", [None, pytest.param("A770", marks=[pytest.mark.full, pytest.mark.simulator])])
 def test_bfloat16_takes_the_fused_norm_and_rope(card):
     """Every token goes to every expert, so that rounding cannot change a route."""

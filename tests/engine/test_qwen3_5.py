@@ -70,6 +70,7 @@ def test_image(engine, name):
     assert error < TOLERANCE < effect
 
 
+@pytest.mark.full
 def test_qwen2_5_vl():
     with serve(hybrid.qwen2_5_vl(), **VISION) as engine:
         with engine.recording() as ran:
@@ -78,6 +79,7 @@ def test_qwen2_5_vl():
         assert engine.compare([None]).error < TOLERANCE
 
 
+@pytest.mark.full
 @pytest.mark.simulator
 def test_text_only_model_on_two_gpus_with_adapters():
     model = hybrid.text_model()
@@ -88,6 +90,7 @@ def test_text_only_model_on_two_gpus_with_adapters():
     assert result.error < TOLERANCE < result.effect
 
 
+@pytest.mark.full
 def test_buffered_decode_in_graphs():
     """Only the flag is given. Three requests leave a padding row, and seven tokens pass a flush."""
     options = {"enable_linear_replayssm": True, "linear_replayssm_cache_len": 4}
@@ -104,9 +107,8 @@ def test_buffered_decode_in_graphs():
         assert cached(again) == [12] and again.error < TOLERANCE, "two tokens were still in the ring at the end"
 
 
-@pytest.mark.parametrize(
-    "drafts", [pytest.param(CHAIN, id="chain", marks=pytest.mark.full), pytest.param(TREE, id="tree")]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("drafts", [CHAIN, TREE], ids=["chain", "tree"])
 def test_speculative_decoding(drafts):
     with serve(hybrid.speculating_model(), speculative_algorithm="NEXTN", **drafts, **POOL) as engine:
         result, ran = engine.compare([None] * 2, new_tokens=10), engine.since_launch()
@@ -155,7 +157,7 @@ def test_qwen3_next():
     ("options", "message"),
     [
         ({"enable_linear_replayssm": True, "enable_mixed_chunk": True}, "cannot go with --enable-mixed-chunk"),
-        ({"linear_attn_backend": "intel_xpu"}, "--linear-attn-backend intel_xpu needs sgl_kernel"),
+        ({"linear_attn_backend": "intel_xpu"}, "--linear-attn-backend intel_xpu needs Intel's sgl_kernel"),
         ({"json_model_override_args": '{"gdn_round_beta_to_input_dtype": true}'}, "serve .*gdn_round_beta"),
     ],
     ids=["mixed chunks", "wheel", "rounded beta"],

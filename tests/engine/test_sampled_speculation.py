@@ -39,7 +39,7 @@ def surprises(model, prompts, outputs):
 @pytest.mark.parametrize(
     "build",
     [
-        pytest.param(ngram, id="NGRAM"),
+        pytest.param(ngram, id="NGRAM", marks=pytest.mark.full),
         pytest.param(lambda: mtp(TREE), id="MTP tree"),
         pytest.param(lambda: mtp(CHAIN), id="MTP chain", marks=pytest.mark.full),
         pytest.param(lambda: ngram(tp_size=2), id="NGRAM on two GPUs", marks=[pytest.mark.full, pytest.mark.simulator]),

@@ -31,7 +31,12 @@ def denoise(options=(), offload=False, change=None):
 
 @pytest.mark.parametrize("offload", [pytest.param(False, marks=pytest.mark.full), True], ids=["resident", "offloaded"])
 @pytest.mark.parametrize(
-    "split", [None, *(pytest.param(kind, marks=pytest.mark.simulator) for kind in ("tp", "ulysses", "ring"))]
+    "split",
+    [
+        None,
+        pytest.param("ulysses", marks=pytest.mark.simulator),
+        *(pytest.param(kind, marks=[pytest.mark.simulator, pytest.mark.full]) for kind in ("tp", "ring")),
+    ],
 )
 def test_it_matches_diffusers(runtime, split, offload):
     for error, ran in runtime(denoise, {split: 2} if split else {}, offload, ranks=2 if split else 1):
