@@ -28,6 +28,11 @@ def qwen3_5():
     return model, adapters, {"max_mamba_cache_size": 400}
 
 
+def qwen3_5_in_16_bits():
+    model, adapters, options = qwen3_5()
+    return model, adapters, options | {"dtype": "float16"}
+
+
 def _plain(config, **options):
     model = models.tiny(config)
     return model, {"a": models.adapter(model, r=4, target_modules=["q_proj", "o_proj"])}, options
@@ -57,6 +62,7 @@ def biased_moe():
     [
         *((build, False) for build in (llama, moe, qwen3_5)),
         *(pytest.param(build, False, marks=pytest.mark.full) for build in (qwen3, gemma2, gemma3, biased_moe)),
+        pytest.param(qwen3_5_in_16_bits, False, marks=[pytest.mark.full, pytest.mark.simulator]),
         *(pytest.param(build, True, marks=pytest.mark.full) for build in (llama, qwen3_5)),
     ],
 )

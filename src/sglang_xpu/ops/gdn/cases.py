@@ -80,9 +80,13 @@ def verify(make: Maker, slots: int | Sequence[int], tree: bool, given: Any = Non
     }
 
 
-def prefill(make: Maker, lengths: Sequence[int], marked: bool = False, **layer: Any) -> dict[str, Any]:
+def prefill(
+    make: Maker, lengths: Sequence[int], marked: bool = False, apart: bool = False, **layer: Any
+) -> dict[str, Any]:
     """If `marked`, each sequence but the second asks for the state before its last stretch of 64."""
     arguments = _inputs(make, sum(lengths), len(lengths) + 1, **layer) | packing(make, lengths)
+    if apart:  # so `a` is aligned even where the heads are few, which is another variant of the kernel
+        arguments["a"] = before_poison(make, *arguments["a"].shape)
     if marked:
         arguments["marks"] = make.ints([-1 if i == 1 else (n - 1) // SNAPSHOT_GRID for i, n in enumerate(lengths)])
         arguments["snapshots"] = make.poisoned(len(lengths), *arguments["pool"].shape[1:], dtype=torch.float32)
@@ -191,7 +195,7 @@ def verify_timed(spec: GatedDelta) -> list[Case]:
 
 
 def prefill_checked(spec: GatedDelta) -> list[Case]:
-    return [_case(prefill, spec, lengths=(3,)), _case(prefill, spec, lengths=(66,), marked=True)]
+    return [_case(prefill, spec, lengths=(3,)), _case(prefill, spec, lengths=(66,), marked=True, apart=True)]
 
 
 def prefill_timed(spec: GatedDelta) -> list[Case]:
