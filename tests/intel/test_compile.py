@@ -44,7 +44,7 @@ def test_a_matrix_kernel_passes_with_dpas(make_intel):
         (planted.op("float64"), "bmg", "uses float64"),
         (planted.op("dot"), "pvc", "gets no DPAS"),
         (planted.op("dot", dtype=torch.float16), "dg2", "uses tl.dot"),
-        (planted.op("gather", size=256, num_warps=32), "dg2", "needs 262,144 bytes of shared memory"),
+        (planted.op("gather", size=256, num_warps=32), "dg2", "needs 263,168 bytes of shared memory"),
         (planted.op("twice", size=64, num_warps=64), "bmg", "needs 64 warps of 32"),
         (planted.op("unknown"), "bmg", "does not compile"),
     ],
