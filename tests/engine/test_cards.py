@@ -85,7 +85,8 @@ def _pool_sizes(scheduler):
 @pytest.mark.full
 def test_a_long_context_on_an_a770():
     model = models.llama(num_hidden_layers=1, head_dim=32, max_position_embeddings=1 << 20)
-    with serve(model, card="a770", **NO_FLAGS | {"mem_fraction_static": 0.6}) as engine:
+    large = {"mem_fraction_static": 0.6, "max_total_tokens": 1 << 30, "max_running_requests": 2048}
+    with serve(model, card="a770", **NO_FLAGS | large) as engine:
         assert engine.compare([None]).error < TOLERANCE
         [sizes] = engine.in_workers(_pool_sizes)
     assert all(3.9 * GIB < size < 4 * GIB for size in sizes)
