@@ -1,4 +1,4 @@
-"""Where public reports give reason to trust torch's graphs on an Intel GPU. docs/serving.md lists the reports."""
+"""Where public reports give reason to trust torch's graphs on an Intel GPU. docs/graphs.md sums them up."""
 
 from typing import Any
 
