@@ -22,6 +22,9 @@ class OnDevice(Maker):
     def normal(self, *shape: int, dtype: torch.dtype | None = None, std: float = 1.0) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device).normal_(std=std)
 
+    def integers(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1, shape, dtype=dtype, device=self.device)
+
 
 def copies(op: Op, case: Case) -> list[dict[str, Any]]:
     """Several sets of a case's arguments, so that large ones do not stay in the device's cache."""

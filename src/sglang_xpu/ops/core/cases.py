@@ -35,6 +35,13 @@ class Maker:
             return self.poisoned(*shape, dtype=dtype)
         return self.put(torch.randn(shape, generator=self.generator).mul_(std).to(dtype or self.dtype))
 
+    def integers(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        """Of any value that the type holds."""
+        if self.device.type == "meta":
+            return self.put(torch.empty(shape, dtype=dtype, device="meta"))
+        limits = torch.iinfo(dtype)
+        return self.put(torch.randint(limits.min, limits.max + 1, shape, dtype=dtype, generator=self.generator))
+
     def poisoned(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Memory that the op must write before it reads, or leave alone."""
         dtype = dtype or self.dtype

@@ -1,0 +1,26 @@
+"""The experts of one MoE layer, on this GPU."""
+
+from dataclasses import dataclass
+
+from sglang_xpu.ops.core.spec import BF16, QWEN3_MOE, Spec
+from sglang_xpu.ops.experts.layout import SILU, Nonlinearity
+from sglang_xpu.ops.quant.layout import PLAIN, Format
+
+
+@dataclass(frozen=True)
+class ExpertLayer(Spec):
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    function: Nonlinearity = SILU
+    formats: tuple[Format, Format] = PLAIN, PLAIN  # of gate_up and of down
+    biases: tuple[bool, bool] = False, False
+    columns: tuple[int, int] | None = None  # where an `order` makes them more than the inputs
+    adapted: bool = False  # whether a call may bring hooks
+
+
+_INT4 = Format("int4", 128)
+EXAMPLES = {
+    QWEN3_MOE: [ExpertLayer(BF16, 128, 8, 2048, 768), ExpertLayer(BF16, 128, 8, 2048, 768, formats=(_INT4, _INT4))]
+}

@@ -1,0 +1,22 @@
+"""Linear layers whose weights are quantised. Inputs and results keep the model's type."""
+
+from functools import partial
+
+from sglang_xpu.ops.core.op import Op
+from sglang_xpu.ops.quant import cases, fallback, kernels, reference
+from sglang_xpu.ops.quant.spec import Product
+
+OPS = tuple(
+    Op(
+        f"quant.{code}",
+        reference.linear,
+        fallback.linear,
+        kernels.linear,
+        spec=Product,
+        edges=cases.edges(code),
+        checked=partial(cases.checked, code),
+        work=cases.work,
+        timed=partial(cases.timed, code),
+    )
+    for code in ("int4", "int8", "fp8")
+)
