@@ -114,7 +114,9 @@ def test_a_launch_is_stopped_only_if_it_wants_the_feature(target, model, options
     ("target", "model", "adapted", "dtype", "tolerance"),
     [
         (LORA_BATCH, models.llama, True, DTYPE, TOLERANCE),
-        pytest.param(EXPERT_HOOKS, moe_models.qwen3_moe, True, DTYPE, test_moe.TOLERANCE, marks=pytest.mark.full),
+        pytest.param(
+            EXPERT_HOOKS, moe_models.qwen3_moe, True, DTYPE, test_moe.SGLANG_TOLERANCE, marks=pytest.mark.full
+        ),
         pytest.param(
             GDN_KERNELS, hybrid.text_model, False, "bfloat16", 0.15, marks=[pytest.mark.full, pytest.mark.simulator]
         ),

@@ -62,15 +62,13 @@ def gemma3():
 
 
 @pytest.mark.parametrize(
-    ("build", "tolerance"),
+    "build",
     [
-        (models.llama, TOLERANCE),
-        pytest.param(hybrid.text_model, TOLERANCE, marks=pytest.mark.full),
-        pytest.param(gemma3, TOLERANCE, marks=pytest.mark.full),
-        pytest.param(moe_models.qwen3_moe, max(TOLERANCE, 2e-3), marks=pytest.mark.full),  # as in test_moe.py
+        models.llama,
+        *(pytest.param(build, marks=pytest.mark.full) for build in (hybrid.text_model, gemma3, moe_models.qwen3_moe)),
     ],
 )
-def test_with_no_flag_decode_is_replayed_and_the_check_leaves_no_trace(build, tolerance):
+def test_with_no_flag_decode_is_replayed_and_the_check_leaves_no_trace(build):
     adapters = {"a": models.adapter(build(), target_modules=["q_proj", "o_proj"])}
     with serve(build(), adapters=adapters, **NO_FLAG) as engine:
         assert "decode runs in graphs" in engine.log
@@ -78,7 +76,7 @@ def test_with_no_flag_decode_is_replayed_and_the_check_leaves_no_trace(build, to
         assert used == [0, 0] and cached in (0, (0, 0))
         with engine.recording() as ran:
             result = engine.compare(["a", None])
-    assert ran.replays and result.error < tolerance < result.effect
+    assert ran.replays and result.error < TOLERANCE < result.effect
 
 
 def _lose_the_adapters_in_a_replay():

@@ -4,10 +4,10 @@ import pytest
 import transformers
 
 from sglang_xpu import simulator
-from tests.harness import ON_GPU, EngineError, models, moe_models, reference, serve
+from tests.harness import ON_GPU, TOLERANCE, EngineError, models, moe_models, reference, serve
 
-TOLERANCE = 0.04 if ON_GPU else 2e-3  # SGLang's expert kernel rounds to float16 even in a float32 model
-ROUTING = {"choose_experts", "group_pairs", "sum_choices"}
+SGLANG_TOLERANCE = max(TOLERANCE, 2e-3)  # its expert kernels round to float16 even in a float32 model
+AROUND_SGLANG_S_KERNEL = {"moe.align", "moe.sum"}
 EAGER_AND_GRAPHS = pytest.mark.parametrize(
     "graphs", [pytest.param(False, id="eager", marks=pytest.mark.full), pytest.param(True, id="graphs")]
 )
@@ -42,7 +42,9 @@ def test_mixed_batches_through_a_small_pool(model, adapters, graphs):
         with engine.recording() as ran:
             assert_right(engine.compare(["fused", None, "all-linear"], [reference.prompt(n) for n in (14, 5, 11)]))
             assert_right(engine.compare(["per-expert", "down-only", "dense"], new_tokens=2))
-        assert {*ROUTING, "map_tokens", "add_by_pair", "add_by_block"} <= set(engine.since_launch().kernels)
+        launched = engine.since_launch()
+        assert {"choose_experts", "map_tokens", "add_by_pair", "add_by_block"} <= set(launched.kernels)
+        assert "experts" in launched.ops and not AROUND_SGLANG_S_KERNEL & set(launched.ops)
         assert bool(ran.replays) == graphs
         with engine.recording() as ran:
             assert_right(engine.compare([None], new_tokens=2))
@@ -77,10 +79,25 @@ def test_sglangs_own_kernels_on_our_align_and_token_map(model, adapters, graphs)
     options = {"lora_backend": "csgmv", "max_device_loras": 2, "env": {"SGLANG_XPU_PROVIDER": "expert_lora.add=sglang"}}
     with serve(model, adapters={"a": adapters["per-expert"]}, graphs=graphs, **options) as engine:
         with engine.recording() as ran:
-            assert_right(engine.compare(["a", None], new_tokens=2))
+            assert_right(engine.compare(["a", None], new_tokens=2), SGLANG_TOLERANCE)
         assert {"expert_lora.align", "expert_lora.token_slots"} <= set(ran.ops)
         assert "expert_lora.add" not in ran.ops
         assert bool(ran.replays) == graphs
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        pytest.param({"moe_runner_backend": "triton"}, id="flag"),
+        pytest.param({"env": {"SGLANG_XPU_PROVIDER": "experts=sglang"}}, id="setting", marks=pytest.mark.full),
+    ],
+)
+def test_sglang_s_expert_kernel_serves_when_it_is_asked_for(model, adapters, choice):
+    with serve(model, adapters={"a": adapters["fused"]}, graphs=True, max_device_loras=2, **choice) as engine:
+        with engine.recording() as ran:
+            assert_right(engine.compare(["a", None], new_tokens=2), SGLANG_TOLERANCE)
+        assert ran.replays and set(ran.ops) >= AROUND_SGLANG_S_KERNEL and "experts" not in ran.ops
+        assert "moe.sum=triton" in engine.log and " experts=" not in engine.log
 
 
 def _warps_of_a_long_batch(scheduler):
@@ -95,10 +112,10 @@ def test_bfloat16_takes_the_fused_norm_and_rope(card):
     """Every token goes to every expert, so that rounding cannot change a route."""
     model = moe_models.qwen3_moe(num_experts=2, initializer_range=0.05)
     setup = card and (lambda: simulator.fit(simulator.A770))
-    with serve(model, dtype="bfloat16", setup=setup) as engine, engine.recording() as ran:
+    with serve(model, dtype="bfloat16", setup=setup, moe_runner_backend="triton") as engine, engine.recording() as ran:
         assert_right(engine.compare([None], [reference.prompt(16)], new_tokens=2), tolerance=0.04)
         assert engine.in_workers(_warps_of_a_long_batch) == [None if ON_GPU else 32 if card else 8]
-    assert {*ROUTING, "norm_rotate_qk"} <= set(ran.kernels)
+    assert {"choose_experts", "group_pairs", "sum_choices", "norm_rotate_qk"} <= set(ran.kernels)
     assert "rope" not in ran.ops
 
 
@@ -108,7 +125,7 @@ def test_a_pool_of_shared_factors_is_refused_at_launch(model, adapters):
         pass
 
 
-def test_experts_with_another_activation_are_refused_at_launch(model):
+def test_sglang_s_expert_kernel_is_refused_at_launch_for_another_activation(model):
     def give_the_experts_gelu():
         import functools
 
@@ -116,7 +133,8 @@ def test_experts_with_another_activation_are_refused_at_launch(model):
 
         FusedMoE.__init__ = functools.partialmethod(FusedMoE.__init__, activation="gelu")
 
-    with pytest.raises(EngineError, match="experts use gelu"), serve(model, setup=give_the_experts_gelu):
+    refused = pytest.raises(EngineError, match="experts use gelu")
+    with refused, serve(model, setup=give_the_experts_gelu, moe_runner_backend="triton"):
         pass
 
 
@@ -144,13 +162,13 @@ def test_a_card_without_matrix_units_or_float64(model, adapters):
 
 @pytest.mark.full
 def test_the_torch_fallback_in_a_graph(model, adapters):
-    env = {"SGLANG_XPU_PROVIDER": "moe=torch,expert_lora=torch"}
+    env = {"SGLANG_XPU_PROVIDER": "moe=torch,experts=torch,expert_lora=torch"}
     with serve(model, adapters={"a": adapters["fused"]}, graphs=True, max_device_loras=2, env=env) as engine:
         with engine.recording() as ran:
             assert_right(engine.compare(["a", None]))
         assert ran.replays
-        assert "expert_lora.add" in ran.ops
-        assert not {*ROUTING, "map_tokens", "add_by_pair", "add_by_block"} & set(ran.kernels)
+        assert {"experts", "expert_lora.add"} <= set(ran.ops)
+        assert not {"choose_experts", "group_pairs", "map_tokens", "add_by_pair", "add_by_block"} & set(ran.kernels)
 
 
 @pytest.mark.full

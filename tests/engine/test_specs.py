@@ -9,7 +9,10 @@ from sglang_xpu.bench import checkpoints, shapes
 from sglang_xpu.bench.tuner import Tuner
 from sglang_xpu.ops.activation.spec import Activation
 from sglang_xpu.ops.core.spec import LLAMA_1B, QWEN3_5, of_kind
+from sglang_xpu.ops.experts.spec import ExpertLayer
 from sglang_xpu.ops.moe.spec import Router
+from sglang_xpu.ops.quant.layout import PLAIN
+from sglang_xpu.ops.quant.spec import Product
 from sglang_xpu.ops.rope.spec import Rope
 from sglang_xpu.providers import tuned
 from tests.engine import hybrid
@@ -25,6 +28,12 @@ def _unloaded(folder, lora_rank, flags):
 
 def unloaded(folder, lora_rank=0, **flags):
     return in_child(_unloaded, folder, lora_rank, flags)
+
+
+def examples_in_16_bits(name):
+    examples = ops.examples()[name]
+    packed = [layer for layer in of_kind(ExpertLayer, examples) if layer.formats != (PLAIN, PLAIN)]
+    return set(examples) - {*of_kind(Product, examples), *packed}
 
 
 @pytest.mark.parametrize(
@@ -46,9 +55,11 @@ def test_a_configuration_gives_one_gpu_s_sizes():
 
 @pytest.mark.parametrize("shape", [shapes.LLAMA_8B, shapes.LLAMA_1B, shapes.QWEN3_MOE], ids=lambda shape: shape.name)
 def test_the_examples_are_what_sglang_builds(shape, tmp_path):
-    specs = unloaded(checkpoints.write_model(tmp_path / "model", shape, layers=2), 64 if shape.name == LLAMA_1B else 16)
-    assert set(ops.examples()[shape.name]) <= set(specs)
-    assert shapes.nearest(shape.name, specs) == shape
+    model = checkpoints.write_model(tmp_path / "model", shape, layers=2)
+    specs = unloaded(model, 64 if shape.name == LLAMA_1B else 16, moe_runner_backend="triton")
+    by_default = unloaded(model) if shape.experts else specs
+    assert examples_in_16_bits(shape.name) <= {*specs, *by_default}
+    assert shapes.nearest(shape.name, specs) == shapes.nearest(shape.name, by_default) == shape
 
 
 def test_the_examples_of_qwen3_5_are_what_sglang_builds(tmp_path):
@@ -58,7 +69,7 @@ def test_the_examples_of_qwen3_5_are_what_sglang_builds(tmp_path):
     config = transformers.Qwen3_5TextConfig(**sizes, rope_parameters=rope, architectures=["Qwen3_5ForCausalLM"])
     config.full_attention_interval = 4
     config.save_pretrained(tmp_path)
-    assert set(ops.examples()[QWEN3_5]) <= set(unloaded(tmp_path, dtype="bfloat16"))
+    assert examples_in_16_bits(QWEN3_5) <= set(unloaded(tmp_path, dtype="bfloat16"))
 
 
 def test_tune_covers_the_fused_head_norm_of_qwen3_moe(tmp_path):

@@ -7,6 +7,7 @@ import torch
 from sglang_xpu.ops.activation.spec import Activation
 from sglang_xpu.ops.core import spec
 from sglang_xpu.ops.core.spec import BF16, FP16
+from sglang_xpu.ops.experts.spec import ExpertLayer
 from sglang_xpu.ops.moe.spec import Experts
 from sglang_xpu.providers.tuned import Outline
 
@@ -43,7 +44,7 @@ def nearest(name: str, specs: spec.Specs) -> Shape:
     """A shape with the sizes of these layers, which are one GPU's share of a model."""
     (outline,) = spec.of_kind(Outline, specs)
     sizes = {field: getattr(outline, field) for field in ("hidden", "heads", "kv_heads", "head_size", "vocab")}
-    for moe in spec.of_kind(Experts, specs):
+    for moe in (layer for layer in specs if isinstance(layer, ExpertLayer | Experts)):
         return Shape(name, outline.dtype, intermediate=moe.intermediate, experts=moe.experts, top_k=moe.top_k, **sizes)
     widest = max((mlp.width for mlp in spec.of_kind(Activation, specs)), default=4 * outline.hidden)
     return Shape(name, outline.dtype, intermediate=widest, **sizes)

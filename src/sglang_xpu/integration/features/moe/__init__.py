@@ -1,4 +1,4 @@
-"""MoE layers without Intel's wheel: routing, the align and the sum around SGLang's Triton expert kernel."""
+"""MoE layers without Intel's wheel: routing, and what SGLang's Triton expert kernel needs where a user asks for it."""
 
 from sglang_xpu.integration.core.feature import Feature, Launch, Part
 

@@ -1,4 +1,4 @@
-"""The expert runner that needs no wheel."""
+"""For the experts that our op does not serve: the runner of SGLang's that needs no wheel."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ def _check_activation(method: Any, layer: Any, moe_runner_config: Any) -> None:
     if stand_in.installed() and (activation := moe_runner_config.activation) != "silu":
         raise ValueError(
             f"sglang-xpu cannot serve this model: its experts use {activation}, and on an XPU SGLang's Triton runner "
-            "takes only silu."
+            "takes only silu. Leave out --moe-runner-backend, and set experts=triton in SGLANG_XPU_PROVIDER."
         )
 
 

@@ -21,14 +21,15 @@ MOST_CHOICES, MOST_EXPERTS = 8, 256
 
 
 def read_specs(layers: Layers) -> Iterator[Spec]:
-    yield from _retiled(layers)
-    for block, experts in layers.with_parents(FusedMoE):
-        inner = experts.intermediate_size_per_partition
-        yield Experts(layers.dtype, experts.num_experts, experts.top_k, experts.hidden_size, inner)
-        if experts.moe_runner_config.activation == "silu":
-            yield Activation(layers.dtype, inner)
+    for block, moe in layers.with_parents(FusedMoE):
         for top_k in children(block, TopK):
-            yield from _routers(layers.dtype, experts.num_experts, top_k.topk_config)
+            yield from _routers(layers.dtype, moe.num_experts, top_k.topk_config)
+        if moe.runner_backend is None or moe.runner_backend.is_triton():  # our op needs none of these
+            inner = moe.intermediate_size_per_partition
+            yield Experts(layers.dtype, moe.num_experts, moe.top_k, moe.hidden_size, inner)
+            if moe.moe_runner_config.activation == "silu":
+                yield Activation(layers.dtype, inner)
+            yield from _retiled(layers, moe)
 
 
 def _routers(dtype: torch.dtype, experts: int, routing: Any) -> Iterator[Router]:
@@ -42,15 +43,14 @@ def _routers(dtype: torch.dtype, experts: int, routing: Any) -> Iterator[Router]
             yield Router(logits, experts, routing.top_k, "sigmoid+bias", bool(routing.renormalize))
 
 
-def _retiled(layers: Layers) -> Iterator[ExpertProduct]:
+def _retiled(layers: Layers, moe: Any) -> Iterator[ExpertProduct]:
     """For a decode step and for a prefill, where our tiles differ from SGLang's."""
     if layers.dtype == torch.float32 or layers.config.quantization or not get_moe_runner_backend().is_triton():
         return
-    for moe in layers.of(FusedMoE):
-        hidden, inner = moe.hidden_size, moe.intermediate_size_per_partition
-        for tokens in 1, moe.num_experts + 1:
-            problem = tokens, moe.num_experts, inner, hidden, moe.top_k, None, False
-            ours = configs.get_default_config(*problem)
-            if ours != inspect.unwrap(configs.get_default_config)(*problem):
-                yield ExpertProduct(layers.dtype, moe.top_k, hidden, 2 * inner, False, tuple(ours.items()))
-                yield ExpertProduct(layers.dtype, moe.top_k, inner, hidden, True, tuple(ours.items()))
+    hidden, inner = moe.hidden_size, moe.intermediate_size_per_partition
+    for tokens in 1, moe.num_experts + 1:
+        problem = tokens, moe.num_experts, inner, hidden, moe.top_k, None, False
+        ours = configs.get_default_config(*problem)
+        if ours != inspect.unwrap(configs.get_default_config)(*problem):
+            yield ExpertProduct(layers.dtype, moe.top_k, hidden, 2 * inner, False, tuple(ours.items()))
+            yield ExpertProduct(layers.dtype, moe.top_k, inner, hidden, True, tuple(ours.items()))
