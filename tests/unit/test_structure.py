@@ -14,8 +14,9 @@ MAY_IMPORT = {
     "ops": BASE,
     "simulator": BASE,
     "adapters": BASE | {"ops"},
+    "formats": BASE | {"ops"},
     "providers": BASE | {"ops"},
-    "integration": BASE | {"ops", "adapters", "providers", "SGLang"},
+    "integration": BASE | {"ops", "adapters", "formats", "providers", "SGLang"},
     "bench": BASE | {"ops", "providers", "integration"},
     "cli": BASE | {"ops", "adapters", "providers", "integration", "bench", "simulator"},
 }

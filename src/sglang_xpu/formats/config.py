@@ -1,0 +1,137 @@
+"""Reads the `quantization_config` of each producer."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sglang_xpu.formats.plan import Plan
+from sglang_xpu.formats.scheme import SMALLEST, Refusal, Scheme, unsupported
+
+Config = Mapping[str, Any]
+
+ROUNDED = ("int4", "fp8")
+AUTO_ROUND_PACKINGS = {"": "gptq_v2", "gptqmodel": "gptq_v2", "auto_gptq": "gptq", "auto_awq": "awq"}
+
+
+def rounding(code: str) -> Plan:
+    """For a checkpoint in 16 bits."""
+    return _skipping(Plan(Scheme("rounded", code)), {})
+
+
+def read(config: Config) -> Plan:
+    method = str(config.get("quant_method")).lower().replace("_", "-")
+    if method not in READERS:
+        raise unsupported(f"weights in the {method} format")
+    for field in "transform_config", "rotation_config":
+        if config.get(field):
+            raise unsupported(f"a {field}, which rotates each layer's inputs")
+    try:
+        return READERS[method](config)
+    except (KeyError, TypeError, AttributeError, re.error) as error:
+        raise Refusal(f"its quantization_config is incomplete or malformed ({error!r}).") from None
+
+
+def _skipping(plan: Plan, config: Config) -> Plan:
+    for name in (*(config.get("modules_to_not_convert") or ()), *(config.get("ignored_layers") or ())):
+        plan.add(name, None)
+    if not config.get("lm_head"):
+        plan.add("lm_head", None)
+    return plan
+
+
+def _group(size: int | None) -> int:
+    if (size := max(size or 0, 0)) % SMALLEST:
+        raise unsupported(f"groups of {size} inputs, which is not a multiple of {SMALLEST}")
+    return size
+
+
+def _integers(packing: str, fields: Config) -> Scheme | None:
+    if (bits := fields["bits"]) >= 16:
+        return None
+    if bits not in ((4,) if packing == "awq" else (4, 8)):
+        raise unsupported(f"{bits}-bit weights in {packing}'s packing")
+    group = _group(fields["group_size"])
+    return Scheme(packing, f"int{bits}", group, not fields.get("sym", True), bool(group and fields.get("desc_act")))
+
+
+def _dynamic(packing: str, config: Config) -> Plan:
+    """gptqmodel's patterns change a module's fields, or, after "-:", skip it."""
+    plan = Plan(_integers(packing, config))
+    for pattern, changes in (config.get("dynamic") or {}).items():
+        scheme = None if pattern.startswith("-:") else _integers(packing, {**config, **changes})
+        plan.add("^(?:" + re.sub(r"^[+-]:", "", pattern) + ")", scheme)
+    return _skipping(plan, config)
+
+
+def _gptq(config: Config) -> Plan:
+    packing = config.get("checkpoint_format") or config.get("format") or "gptq"
+    if packing not in ("gptq", "gptq_v2") or config.get("is_marlin_format"):
+        raise unsupported(f"GPTQ weights that were repacked for {'marlin' if 'gptq' in packing else packing}")
+    return _dynamic(packing, config)
+
+
+def _awq(config: Config) -> Plan:
+    if (version := (config.get("version") or config.get("format") or "gemm").lower()) != "gemm":
+        raise unsupported(f"AWQ weights in the {version} packing, not gemm")
+    older = {new: config[old] for new, old in (("bits", "w_bit"), ("group_size", "q_group_size")) if old in config}
+    return _dynamic("awq", {**older, **config, "sym": not config.get("zero_point", True), "desc_act": False})
+
+
+def _auto_round(config: Config) -> Plan:
+    label = config.get("packing_format") or config.get("backend") or "auto_round:auto_gptq"
+    packing = AUTO_ROUND_PACKINGS.get(label.removeprefix("auto_round").removeprefix(":"))
+
+    def scheme(fields: Config) -> Scheme | None:
+        if fields["bits"] < 16 and not (packing and fields.get("data_type", "int").startswith("int")):
+            raise unsupported(f"AutoRound's {fields.get('data_type')} weights in the packing {label}")
+        return _integers(packing or "", fields)
+
+    plan = Plan(scheme(config))
+    for name, changes in (config.get("extra_config") or {}).items():
+        plan.add(name, scheme({**config, **changes}))
+    return _skipping(plan, config)
+
+
+def _compressed_scheme(form: str, weights: Config) -> Scheme:
+    code = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "fp8"}.get((weights["type"], weights["num_bits"]))
+    if not code or form not in ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"):
+        raise unsupported(f"{weights['num_bits']}-bit {weights['type']} weights in compressed-tensors' {form} format")
+    block, group = weights.get("block_structure") or (1, weights.get("group_size"))
+    packing, zeros = "packed" if form == "pack-quantized" else "bytes", not weights.get("symmetric", True)
+    return Scheme(packing, code, _group(group), zeros, weights.get("actorder") in (True, "group", "dynamic"), block)
+
+
+def _compressed(config: Config) -> Plan:
+    if (sparse := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise unsupported(f"sparse weights in the {sparse} format")
+    rules: list[tuple[str, Scheme | None]] = [(name, None) for name in config.get("ignore") or ()]
+    for group in (config.get("config_groups") or {}).values():
+        if group.get("weights"):
+            scheme = _compressed_scheme(group.get("format") or config["format"], group["weights"])
+            rules += [(target, scheme) for target in group["targets"]]
+    plan = Plan(dict(rules).get("Linear"))
+    for name, rule in rules:
+        name = "re:.*embed" if name == "Embedding" else name
+        plan.add(f"^(?:{name[3:]})" if name.startswith("re:") else name, rule)
+    return plan
+
+
+def _fp8(config: Config) -> Plan:
+    block, group = config.get("weight_block_size") or (1, 0)
+    return _skipping(Plan(Scheme("bytes", "fp8", _group(group), block=block)), config)
+
+
+def _mxfp4(config: Config) -> Plan:
+    plan = Plan(None)
+    plan.add("experts", Scheme("mxfp4", "mxfp4", 32))
+    return plan
+
+
+READERS: dict[str, Callable[[Config], Plan]] = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "auto-round": _auto_round,
+    "compressed-tensors": _compressed,
+    "fp8": _fp8,
+    "mxfp4": _mxfp4,
+}

@@ -1,0 +1,187 @@
+"""The tensors in which each producer stores a module. For N outputs and K inputs, in G groups:
+
+gptq    qweight [K / 8, N], qzeros [G, N / 8], scales [G, N]; with act-order, g_idx [K]. v1 stores each zero less 1.
+awq     qweight [K, N / 8], qzeros and scales as GPTQ's. A word holds the outputs 0, 2, 4, 6, 1, 3, 5, 7.
+packed  weight_packed [N, K / 8], weight_scale [N, G], weight_zero_point [N / 8, G]; with act-order, weight_g_idx [K]
+bytes   weight [N, K] in int8 or e4m3, and a weight_scale for the tensor, each row, each group or each block
+mxfp4   blocks [experts, N, K / 32, 16], scales [experts, N, K / 32]
+
+A word is an int32 that holds eight 4-bit numbers, the first lowest, or four 8-bit ones.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.formats.matrix import Matrix
+from sglang_xpu.formats.scheme import Refusal, Scheme
+from sglang_xpu.ops.core.tiles import cdiv
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float8_e8m0fnu)
+WORDS, BYTES, INDICES = (torch.int32,), (torch.uint8,), (torch.int32, torch.int64)
+AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+
+# Suffixes that only a quantised module has.
+MARKS = {"qweight", "qzeros", "scales", "g_idx", "blocks"}
+MARKS |= {"weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx"}
+
+
+def split(name: str) -> tuple[str, str]:
+    """A tensor's module and suffix."""
+    if found := re.fullmatch(r"(.*\.experts\.\w+_proj)(?:_(blocks|scales|bias))?", name):
+        return found[1], found[2] or "weight"
+    module, _, suffix = name.rpartition(".")
+    return module, "weight_scale" if suffix == "weight_scale_inv" else suffix  # it multiplies all the same
+
+
+class Stored(NamedTuple):
+    name: str
+    scheme: Scheme
+    tensors: Mapping[str, tuple[str, Tensor]]  # by suffix, with their names
+
+    @property
+    def per_word(self) -> int:
+        return 8 if self.scheme.code == "int4" else 4
+
+    def get(self, suffix: str, dtypes: tuple[torch.dtype, ...], *shape: int | None) -> Tensor:
+        name, tensor = self.tensors[suffix]
+        if tensor.dtype not in dtypes:
+            raise Refusal(f"{name} is of type {tensor.dtype}, not {dtypes[0]}.")
+        if tensor.ndim != len(shape) or any(a not in (None, b) for a, b in zip(shape, tensor.shape, strict=True)):
+            wanted = ", ".join(str(size or "any") for size in shape)
+            raise Refusal(
+                f"{name} has the shape {list(tensor.shape)}, but the module's codes and the quantization_config "
+                f"call for [{wanted}]."
+            )
+        return tensor.cpu()
+
+    def scales(self, suffix: str, *shape: int) -> Tensor:
+        scales = self.get(suffix, FLOATS, *shape).float()
+        self.require(suffix, scales.isfinite().all(), "holds NaN or infinity")
+        return scales
+
+    def groups(self, suffix: str, inputs: int) -> tuple[Tensor, int]:
+        """Each input's group, and their number."""
+        size = self.scheme.group or inputs
+        if not self.scheme.ordered:
+            return torch.arange(inputs) // size, cdiv(inputs, size)
+        groups, count = self.get(suffix, INDICES, inputs).long(), cdiv(inputs, size)
+        self.require(
+            suffix, ((groups >= 0) & (groups < count)).all(), f"names groups beyond the {count} that there are"
+        )
+        return groups, count
+
+    def require(self, suffix: str, holds: Tensor, fault: str) -> None:
+        if not holds:
+            raise Refusal(f"{self.tensors[suffix][0]} {fault}.")
+
+    def unpack(self, words: Tensor) -> Tensor:
+        """Along the last dimension. 8-bit numbers become signed, as the layout has them."""
+        data = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
+        return _nibbles(data) if self.scheme.code == "int4" else (data ^ 128).view(torch.int8)
+
+
+def _nibbles(data: Tensor) -> Tensor:
+    return torch.stack([data & 15, data >> 4], -1).flatten(-2)
+
+
+def _in_awq_order(numbers: Tensor) -> Tensor:
+    return numbers.unflatten(1, (-1, 8))[..., AWQ_PLACES].flatten(1)
+
+
+def _gptq_or_awq(stored: Stored) -> Matrix:
+    scheme, words, awq = stored.scheme, stored.get("qweight", WORDS, None, None), stored.scheme.packing == "awq"
+    inputs, outputs = (len(words), words.shape[1] * 8) if awq else (len(words) * stored.per_word, words.shape[1])
+    groups, count = stored.groups("g_idx", inputs)
+    scales = stored.scales("scales", count, outputs)
+    packed, zeros = stored.get("qzeros", WORDS, count, cdiv(outputs, stored.per_word)), None
+    if scheme.zeros:
+        if scheme.packing == "gptq":  # producers subtract from the whole word, so that a zero of 0 borrows
+            packed = packed + (0x11111111 if scheme.code == "int4" else 0x01010101)
+        zeros = stored.unpack(packed)
+        zeros = (_in_awq_order(zeros) if awq else zeros)[:, :outputs].T.to(torch.int8)
+    else:  # symmetric files hold either version's zero, whatever their label says
+        whole = packed[:, : outputs // stored.per_word]
+        stored.require("qzeros", (whole == packed[0, 0]).all(), "varies, though the config says that it is symmetric")
+
+    def codes(rows: slice, device: torch.device) -> Tensor:
+        if not awq:
+            return stored.unpack(words[:, rows].to(device).T)
+        numbers = _in_awq_order(stored.unpack(words[:, rows.start // 8 : cdiv(rows.stop, 8)].to(device)))
+        return numbers.T[rows.start % 8 :][: rows.stop - rows.start]
+
+    return Matrix(stored.name, scheme.code, codes, scales.T, zeros, groups)
+
+
+def _scales_and_zeros(stored: Stored, outputs: int, count: int) -> tuple[Tensor, Tensor | None]:
+    """Of compressed-tensors and fp8. Scales for a tensor or a block are repeated for each row."""
+    scheme, given, zeros = stored.scheme, stored.tensors["weight_scale"][1], None
+    block = outputs if given.numel() == 1 and not scheme.group else scheme.block
+    shape: tuple[int, ...] = cdiv(outputs, block), count
+    shape = tuple(given.shape) if count == 1 and given.numel() == shape[0] else shape
+
+    def by_row(tensor: Tensor) -> Tensor:
+        return tensor.reshape(-1, count).repeat_interleave(block, 0)[:outputs]
+
+    if scheme.zeros and stored.tensors["weight_zero_point"][1].dtype == torch.int32:
+        words = stored.get("weight_zero_point", WORDS, cdiv(outputs, stored.per_word), count)
+        zeros = stored.unpack(words.T).T[:outputs].to(torch.int8)
+    elif scheme.zeros:
+        zeros = by_row(stored.get("weight_zero_point", (torch.int8,), *shape)) + (8 if scheme.code == "int4" else 0)
+    return by_row(stored.scales("weight_scale", *shape)), zeros
+
+
+def _packed(stored: Stored) -> Matrix:
+    words = stored.get("weight_packed", WORDS, None, None)
+    groups, count = stored.groups("weight_g_idx", words.shape[1] * stored.per_word)
+
+    def codes(rows: slice, device: torch.device) -> Tensor:
+        return stored.unpack(words[rows].to(device))
+
+    return Matrix(stored.name, stored.scheme.code, codes, *_scales_and_zeros(stored, len(words), count), groups)
+
+
+def _bytes(stored: Stored) -> Matrix:
+    code = stored.scheme.code
+    data = stored.get("weight", (torch.float8_e4m3fn if code == "fp8" else torch.int8,), None, None)
+    groups, count = stored.groups("weight_g_idx", data.shape[1])
+
+    def codes(rows: slice, device: torch.device) -> Tensor:
+        some = data[rows].view(torch.int8 if code == "int8" else torch.uint8).to(device)
+        if code == "fp8":
+            stored.require("weight", (some & 127).max() < 127, "holds NaN")
+        return some + 8 if code == "int4" else some
+
+    return Matrix(stored.name, code, codes, *_scales_and_zeros(stored, len(data), count), groups)
+
+
+def _mxfp4(stored: Stored) -> Matrix:
+    blocks = stored.get("blocks", BYTES, None, None, None, 16)
+    data, scales = blocks.flatten(2).flatten(0, 1), stored.get("scales", BYTES, *blocks.shape[:3]).flatten(0, 1)
+    stored.require("scales", scales.max() < 255, "holds NaN")
+
+    def codes(rows: slice, device: torch.device) -> Tensor:
+        return _nibbles(data[rows].to(device))
+
+    return Matrix(stored.name, "mxfp4", codes, scales, None, torch.arange(2 * data.shape[1]) // 32, len(blocks))
+
+
+class Packing(NamedTuple):
+    read: Callable[[Stored], Matrix]
+    always: tuple[str, ...]  # the suffixes of its tensors
+    zeros: str = ""  # one more, if it is not symmetric
+    order: str = ""  # and one for act-order
+
+    def needs(self, scheme: Scheme) -> set[str]:
+        return {*self.always, self.zeros if scheme.zeros else "", self.order if scheme.ordered else ""} - {""}
+
+
+PACKINGS = {
+    **dict.fromkeys(("gptq", "gptq_v2", "awq"), Packing(_gptq_or_awq, ("qweight", "qzeros", "scales"), "", "g_idx")),
+    "packed": Packing(_packed, ("weight_packed", "weight_scale"), "weight_zero_point", "weight_g_idx"),
+    "bytes": Packing(_bytes, ("weight", "weight_scale"), "weight_zero_point", "weight_g_idx"),
+    "mxfp4": Packing(_mxfp4, ("blocks", "scales")),
+}

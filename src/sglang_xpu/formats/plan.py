@@ -1,0 +1,91 @@
+"""Which scheme each of a model's modules has. A checkpoint's tensors say whether it is quantised; its config, how."""
+
+import collections
+import re
+from collections.abc import Iterable, Iterator
+
+from sglang_xpu.formats import packings
+from sglang_xpu.formats.scheme import Scheme
+
+FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+TOWERS = re.compile("visual|vision|audio|projector")
+# These stay in 16 bits, unless a checkpoint is known to have them quantised.
+DELICATE = re.compile(rf"\b(gate|router|shared_expert_gate|in_proj_[ab]|conv1d)\b|{TOWERS.pattern}")
+
+Schemes = list[Scheme | None]
+
+
+def _key(name: str) -> str:
+    """A module's name without the wrappers, on which checkpoints and engines differ."""
+    return ".".join(word for word in name.split(".") if word not in ("model", "language_model"))
+
+
+class Plan:
+    """A rule's scheme is None for a module that stays in 16 bits."""
+
+    def __init__(self, default: Scheme | None) -> None:
+        self.default = default
+        self._named: dict[str, Scheme | None] = {}
+        self._patterns: list[tuple[re.Pattern[str], Scheme | None]] = []
+        self._stored: dict[str, tuple[str, bool]] = {}  # by key: the checkpoint's name, and whether it is quantised
+        self._experts: dict[str, list[str]] = collections.defaultdict(list)
+
+    @property
+    def rounds(self) -> bool:
+        return self.default is not None and self.default.packing == "rounded"
+
+    def add(self, name: str, scheme: Scheme | None) -> None:
+        """A rule for some whole words of a module's name, or for a regular expression. Earlier rules win."""
+        if re.fullmatch(r"[\w.-]+", name):
+            self._named.setdefault(_key(name.strip(".")), scheme)
+        else:
+            self._patterns.append((re.compile(re.sub(r"^\*", ".*", name)), scheme))
+
+    def learn(self, tensors: Iterable[str]) -> None:
+        """Takes the names of the checkpoint's tensors, which are more reliable than its lists of skipped modules."""
+        found = list(map(packings.split, tensors))
+        quantised = {module for module, suffix in found if suffix in packings.MARKS}
+        self._stored = {_key(module): (module, module in quantised) for module, _ in found}
+        for key in self._stored:
+            block, inside, _ = key.partition(".experts.")
+            if inside:
+                self._experts[f"{block}.experts"].append(key)
+
+    def _rules(self, name: str) -> Iterator[Scheme | None]:
+        words = _key(name).split(".")
+        for length in range(len(words), 0, -1):
+            for first in range(len(words) - length + 1):
+                run = ".".join(words[first : first + length])
+                if run in self._named and not (first and words[first] == "layers"):  # a draft has layers too
+                    yield self._named[run]
+        yield from (scheme for pattern, scheme in self._patterns if pattern.search(name))
+        yield self.default
+
+    def of_stored(self, name: str) -> Scheme | None:
+        """For a module that is known to be quantised."""
+        return next(filter(None, self._rules(name)), None)
+
+    def of_module(self, name: str) -> Scheme | None:
+        if known := self._stored.get(_key(name)):
+            return self.of_stored(known[0]) if known[1] else None
+        return None if DELICATE.search(name) else next(self._rules(name))
+
+    def modules(self, layer: str) -> list[str]:
+        """Those that a linear layer may be fused from."""
+        parent, dot, last = layer.rpartition(".")
+        return [layer] if _key(layer) in self._stored else [parent + dot + part for part in FUSED.get(last, [last])]
+
+    def of_layer(self, layer: str) -> Schemes:
+        return list(map(self.of_module, self.modules(layer)))
+
+    def of_experts(self, layer: str) -> tuple[Schemes, Schemes]:
+        """Of their gates and ups, and of their downs."""
+        found: tuple[Schemes, Schemes] = [], []
+        for name in self._experts.get(_key(layer), ()):
+            found[name.endswith((".down_proj", ".w2"))].append(self.of_module(name))
+        return found[0] or self.of_layer(f"{layer}.0.gate_up_proj"), found[1] or self.of_layer(f"{layer}.0.down_proj")

@@ -1,0 +1,10 @@
+"""Quantised checkpoints, and 16-bit ones that are rounded as they load."""
+
+from sglang_xpu.integration.core.feature import Feature, Launch
+
+
+def wanted(launch: Launch) -> bool:
+    return bool(launch.model.quantization)
+
+
+FEATURE = Feature("quantised weights", wanted, families=("quant",), sglang_has=("quant",))

@@ -1,0 +1,127 @@
+"""Takes the place of SGLang's config for each format that we read, and refuses the others."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.quantization.base_config import QuantizationConfig
+from sglang.srt.layers.quantization.kv_cache import BaseKVCacheMethod
+from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
+from sglang.srt.runtime_context import get_spec
+
+from sglang_xpu.formats import config as configs
+from sglang_xpu.formats.plan import Plan
+from sglang_xpu.formats.scheme import Refusal, unsupported
+from sglang_xpu.integration.core import sglang_provider
+from sglang_xpu.integration.core.feature import Launch
+from sglang_xpu.integration.core.seam import Seam
+from sglang_xpu.integration.features.quantisation import experts, linear
+
+# Names for SGLang's own kernels, which recipes pass to --quantization. The checkpoint's config overrules them.
+ALIASES = ("gptq_marlin", "awq_marlin", "moe_wna16", "w8a8_int8", "w8a8_fp8", "auto-round-int8")
+NAMES = (*configs.READERS, *configs.ROUNDED, *ALIASES)
+OLDER_FILES = {"gptq": ["quantize_config.json"], "awq": ["quant_config.json", "quantize_config.json"]}
+# Latent attention joins and splits these weights itself.
+READ_BY_MODELS = ("kv_b_proj", "fused_qkv_a_proj_with_mqa")
+
+
+class Config(QuantizationConfig):
+    method: str  # each name has a subclass, as SGLang passes no name where a checkpoint has no config
+
+    def __init__(self, plan: Plan | None = None, tied: bool = False) -> None:
+        super().__init__()
+        if plan is None and self.method not in configs.ROUNDED:
+            raise Refusal(f"it has no quantization_config, and only int4 and fp8 are made at load, not {self.method}.")
+        self.plan, self.tied, self.has_kv_scales = plan or configs.rounding(self.method), tied, False
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Config":
+        tied = getattr(config.get("hf_config"), "tie_word_embeddings", False)
+        return cls(configs.read({"quant_method": cls.method} | config), tied)
+
+    @classmethod
+    def get_config_filenames(cls) -> list[str]:
+        return OLDER_FILES.get(cls.method, [])
+
+    @classmethod
+    def override_quantization_method(cls, hf_quant_cfg: Any, user_quant: str | None) -> str | None:
+        stored = str(hf_quant_cfg.get("quant_method")).lower().replace("_", "-")
+        return stored if stored == cls.method and user_quant in (None, *ALIASES) else None
+
+    def set_checkpoint_tensor_names(self, names: Iterable[str]) -> None:
+        self.plan.learn(names)
+        self.has_kv_scales = any(name.endswith((".k_scale", ".kv_scale")) for name in names)
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, FusedMoE):
+            return experts.method_for(layer, prefix, self.plan)
+        if isinstance(layer, RadixAttention):
+            return BaseKVCacheMethod(self) if self.has_kv_scales else None
+        if isinstance(layer, ParallelLMHead):  # an embedding or a draft may share its tensor
+            return (
+                None if self.tied or get_spec().speculative_algorithm else linear.method_for(layer, prefix, self.plan)
+            )
+        if isinstance(layer, LinearBase):
+            ours = None if prefix.endswith(READ_BY_MODELS) else linear.method_for(layer, prefix, self.plan)
+            return ours or UnquantizedLinearMethod()
+        return None
+
+    def is_linear_unquantized(self, prefix: str) -> bool:
+        return not any(self.plan.of_layer(prefix))
+
+    def can_fuse_shared_expert(self) -> bool:
+        return False
+
+    def get_name(self) -> str:
+        """None of SGLang's names, by which models choose code for its own layouts."""
+        return "sglang-xpu"
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.float16, torch.bfloat16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    def get_scaled_act_names(self) -> list[str]:
+        return []
+
+
+def resolve_arguments(launch: Launch) -> None:
+    method = launch.model.quantization
+    if not method or sglang_provider.keeps("quant"):
+        return
+    if method not in NAMES:
+        raise unsupported(f"weights in the {method} format")
+    if stored := getattr(launch.model.hf_config, "quantization_config", None):
+        configs.read({"quant_method": method} | stored)
+
+
+def _register(methods: dict[str, type]) -> None:
+    methods.update({name: type(Config.__name__, (Config,), {"method": name}) for name in NAMES})
+
+
+SEAMS = (
+    Seam(
+        "sglang.srt.layers.quantization.QUANTIZATION_METHODS",
+        None,
+        "register",
+        reason="On an XPU most of SGLang's methods fail at load, or need Intel's wheel.",
+        until="A platform that is not out of tree can supply a quantisation config.",
+        hook=_register,
+        serves="quant",
+    ),
+    Seam(
+        "sglang.srt.arg_groups.choices.add_quantization_method_choices",
+        None,
+        "register",
+        reason="Adds --quantization int4.",
+        until="Never: this is SGLang's registry.",
+        hook=lambda add: add(["int4"]),
+        serves="quant",
+    ),
+)

@@ -1,0 +1,59 @@
+"""Quantised experts."""
+
+from typing import Any
+
+import torch
+
+from sglang_xpu.formats.plan import Plan
+from sglang_xpu.formats.scheme import layout
+from sglang_xpu.formats.slot import Slot
+from sglang_xpu.integration.features.experts.method import ExpertsMethod
+from sglang_xpu.integration.features.quantisation import filling
+from sglang_xpu.ops.quant.layout import PLAIN, Format, Weight
+
+NAMES = ("w13_weight", "w2_weight")  # as models' loaders expect them
+
+
+def method_for(layer: Any, prefix: str, plan: Plan) -> "QuantisedExperts | None":
+    """None for experts that are held in 16 bits."""
+    (gate_up, down), hidden, inner = plan.of_experts(prefix), layer.hidden_size, layer.intermediate_size_per_partition
+    layouts = layout(gate_up, hidden, hidden), layout(down, inner, inner * layer.moe_tp_size)
+    return None if all(form == PLAIN for form, _ in layouts) else QuantisedExperts(prefix, plan, layouts)
+
+
+class QuantisedExperts(ExpertsMethod):
+    def __init__(self, prefix: str, plan: Plan, layouts: tuple[tuple[Format, int], ...]) -> None:
+        self.prefix, self.plan, self.layouts = prefix, plan, layouts
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra: Any,
+    ) -> None:
+        inner, loader = intermediate_size_per_partition, extra["weight_loader"]
+        wide = inner * (2 if layer.moe_runner_config.is_gated else 1)
+        sizes = (wide, hidden_size, hidden_size), (hidden_size, inner, inner * layer.moe_tp_size)
+        self.slots: list[Slot] = []
+        for name, chosen, (outputs, inputs, all_inputs) in zip(NAMES, self.layouts, sizes, strict=True):
+            self.slots.append(Slot(layer, name, (num_experts, outputs, inputs), chosen, params_dtype))
+            filling.attach(self.slots[-1], loader, self.prefix, all_inputs, self.plan.rounds)
+            bias: Any = None
+            if layer.with_bias:
+                bias = torch.nn.Parameter(torch.zeros(num_experts, outputs, dtype=params_dtype), requires_grad=False)
+                bias.weight_loader = loader
+            layer.register_parameter(f"{name}_bias", bias)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        first = layer.moe_ep_rank * layer.num_local_experts
+        filling.finish(self.slots[0], lambda n, row: f"{self.prefix}.{first + n}.{'up' if row else 'gate'}_proj")
+        filling.finish(self.slots[1], lambda n, row: f"{self.prefix}.{first + n}.down_proj")
+
+    def formats(self, layer: Any) -> tuple[Format, Format]:
+        return self.slots[0].format, self.slots[1].format
+
+    def weights(self, layer: Any) -> tuple[Weight, Weight]:
+        return self.slots[0].weight(layer.w13_weight_bias), self.slots[1].weight(layer.w2_weight_bias)

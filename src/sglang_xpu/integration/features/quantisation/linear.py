@@ -1,0 +1,70 @@
+"""Quantised linear layers and heads."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from sglang.srt.distributed.utils import get_group_rank_size
+from sglang.srt.layers.linear import LinearBase, RowParallelLinear
+from sglang.srt.layers.quantization.base_config import LinearMethodBase
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
+from torch import Tensor
+
+from sglang_xpu.formats.plan import Plan
+from sglang_xpu.formats.scheme import layout
+from sglang_xpu.formats.slot import Slot
+from sglang_xpu.integration.core.layers import Layers
+from sglang_xpu.integration.features.quantisation import filling
+from sglang_xpu.ops.quant.layout import PLAIN, Format
+from sglang_xpu.ops.quant.spec import Product
+from sglang_xpu.providers import serve
+
+
+def method_for(layer: Any, prefix: str, plan: Plan) -> "QuantisedLinear | None":
+    """None for a layer that is held in 16 bits."""
+    inputs = layer.embedding_dim if isinstance(layer, ParallelLMHead) else layer.input_size
+    shards = get_group_rank_size(layer.tp_group)[1] if isinstance(layer, RowParallelLinear) else 1
+    chosen = layout(plan.of_layer(prefix), inputs // shards, inputs)
+    return None if chosen[0] == PLAIN else QuantisedLinear(prefix, plan, chosen)
+
+
+class QuantisedLinear(LinearMethodBase):
+    def __init__(self, prefix: str, plan: Plan, chosen: tuple[Format, int]) -> None:
+        self.prefix, self.plan, self.layout, self.op = prefix, plan, chosen, f"quant.{chosen[0].code}"
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **extra: Any,
+    ) -> None:
+        self.sizes, head = output_partition_sizes, isinstance(layer, ParallelLMHead)
+        self.slot = Slot(layer, "weight", (sum(self.sizes), input_size_per_partition), self.layout, params_dtype)
+        self.slots = (self.slot,)
+        filling.attach(self.slot, extra["weight_loader"], self.prefix, input_size, self.plan.rounds, even=not head)
+        if head:
+            self.slot.clear(slice(layer.num_org_embeddings_per_partition, None))
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        filling.finish(self.slot, self._module_at)
+
+    def _module_at(self, expert: int, row: int) -> str:
+        """Counted from the end, as the first module may fill several of the layer's parts."""
+        modules, later = self.plan.modules(self.prefix), sum(end > row for end in itertools.accumulate(self.sizes))
+        return modules[-min(later, len(modules))]
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return serve(self.op)(x, self.slot.weight(bias))
+
+
+def read_specs(layers: Layers) -> Iterator[Product]:
+    for layer in layers.of((LinearBase, ParallelLMHead)):
+        if isinstance(method := layer.quant_method, QuantisedLinear):
+            weight = method.slot.weight()
+            for bias in {False, layer.bias is not None}:  # a caller may add the bias itself
+                yield Product(method.slot.dtype, weight.outputs, weight.columns, weight.format, bias)

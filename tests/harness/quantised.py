@@ -1,0 +1,169 @@
+"""Quantised forms of tiny models. Each comes with its twin: the same weights, dequantised, for transformers to score.
+
+made = quantised.compressed(quantised.llama(), "w4a16")
+with serve(made.folder) as engine:
+    assert engine.compare([None], model=made.twin).error < TOLERANCE
+
+with serve(model, quantization="int4") as engine:
+    assert engine.compare([None], model=quantised.rounded(model, "int4")).error < TOLERANCE
+"""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from sglang_xpu.formats import rounding
+from sglang_xpu.ops.quant import reference
+from sglang_xpu.ops.quant.layout import Format
+from tests.harness import models, rig
+
+PROJECTION = re.compile(r"layers\.\d+\..*\b(\w+_proj|in_proj_qkv|in_proj_z)$")
+ROW_PARALLEL = ("o_proj", "down_proj", "out_proj")
+
+# A shard of 96 splits a group of 64.
+SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1, "initializer_range": 0.07}
+
+INT4, INT8, FP8 = {"num_bits": 4}, {"num_bits": 8}, {"num_bits": 8, "type": "float"}
+GROUPS, BY_TOKEN = {"strategy": "group", "group_size": 64}, {"strategy": "token", "dynamic": True}
+SCHEMES = {  # of compressed-tensors
+    "w4a16": {"weights": INT4 | GROUPS},
+    "w4a16-32": {"weights": INT4 | GROUPS | {"group_size": 32}},
+    "w4a16-asymmetric": {"weights": INT4 | GROUPS | {"symmetric": False}},
+    "w4a16-act-order": {"weights": INT4 | GROUPS | {"symmetric": False, "actorder": "group"}},
+    "w4a16-channel": {"weights": INT4 | {"strategy": "channel"}},
+    "w4a8": {"weights": INT4 | GROUPS, "input_activations": INT8 | BY_TOKEN},
+    "w8a16": {"weights": INT8 | GROUPS},
+    "w8a16-asymmetric": {"weights": INT8 | GROUPS | {"symmetric": False}},
+    "w8a8": {"weights": INT8 | {"strategy": "channel"}, "input_activations": INT8 | BY_TOKEN},
+    "fp8-tensor": {"weights": FP8 | {"strategy": "tensor"}, "input_activations": FP8 | {"strategy": "tensor"}},
+    "fp8-channel": {"weights": FP8 | {"strategy": "channel"}, "input_activations": FP8 | BY_TOKEN},
+    "fp8-block": {"weights": FP8 | {"strategy": "block", "block_structure": [64, 64]}},
+}
+
+
+class Made(NamedTuple):
+    folder: str
+    twin: str
+
+
+def made(key, write):
+    """`write(folder, twin)` runs once in a session."""
+
+    def write_both(root):
+        torch.manual_seed(0)
+        write(Path(root, "quantised"), Path(root, "twin"))
+
+    root = models._once(key, write_both)
+    return Made(f"{root}/quantised", f"{root}/twin")
+
+
+def tensors(folder):
+    return {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def description(folder):
+    return json.loads(Path(folder, "config.json").read_text())["quantization_config"]
+
+
+def save(model, folder, weights, quantization_config=None):
+    """A copy of a model with other weights."""
+    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors*"), dirs_exist_ok=True)
+    save_file({name: each.clone().contiguous() for name, each in weights.items()}, f"{folder}/model.safetensors")
+    config = json.loads(Path(folder, "config.json").read_text()) | {"quantization_config": quantization_config}
+    Path(folder, "config.json").write_text(json.dumps({name: v for name, v in config.items() if v is not None}))
+    return str(folder)
+
+
+def llama(**config):
+    return models.llama(**SIZES | config)
+
+
+def rounded(model, code, tp_size=1, dtype=rig.DTYPE):
+    """The twin of a model that is served with `quantization=code`."""
+
+    def values(name, weight):
+        inputs = weight.shape[-1] // (tp_size if name.endswith(ROW_PARALLEL) else 1)
+        form = Format(code, next(size for size in (128, 64, 32) if inputs % size == 0) if code == "int4" else 0)
+        shards = weight.reshape(-1, inputs).to(getattr(torch, dtype))
+        return reference.values(rounding.rounded(shards, form)).float().view(weight.shape)
+
+    def write(folder):
+        weights = tensors(model)
+        for name, weight in weights.items():
+            if PROJECTION.search(module := name.removesuffix(".weight")):
+                weights[name] = values(module, weight)
+        save(model, folder, weights)
+
+    return models._once((model, code, tp_size, dtype), write)
+
+
+def compressed(model, scheme, ignore=(), also=(), **others):
+    """Written and dequantised by compressed-tensors.
+
+    `ignore` and `also` are patterns of modules to leave and to add. `others` gives a pattern, by the name of the
+    scheme that those modules take instead.
+    """
+
+    def write(folder, twin):
+        from compressed_tensors import ModelCompressor
+        from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+        weights = tensors(model)
+        shell = _linear_layers(weights)
+        names = [name for name, module in shell.named_modules() if isinstance(module, torch.nn.Linear)]
+        chosen = [name for name in names if PROJECTION.search(name) or any(re.search(p, name) for p in also)]
+        groups = {name: SCHEMES[name] | {"targets": [f"re:.*{pattern}"]} for name, pattern in others.items()}
+        config = QuantizationConfig(
+            config_groups={"all": SCHEMES[scheme] | {"targets": ["Linear"]}} | groups,
+            ignore=[*sorted({*names} - {*chosen}), *(f"re:.*{pattern}" for pattern in ignore)],
+        )
+        apply_quantization_config(shell, config)
+        for module in shell.modules():
+            if hasattr(module, "quantization_scheme"):
+                _observe(module)
+        compressor = ModelCompressor.from_pretrained_model(shell)
+        compressor.compress_model(shell)
+        rest = {name: each for name, each in weights.items() if name.removesuffix(".weight") not in names}
+        compressor.update_config(save(model, folder, rest | shell.state_dict()))
+        compressor.decompress_model(shell)
+        save(model, twin, rest | {f"{name}.weight": shell.get_submodule(name).weight.data for name in names})
+
+    return made((model, scheme, ignore, also, others), write)
+
+
+def _linear_layers(weights):
+    """A module for each matrix, under its name. transformers itself keeps all of a layer's experts in one tensor."""
+    shell = torch.nn.Module()
+    for name, weight in weights.items():
+        if weight.ndim == 2 and name.endswith(".weight") and "embed" not in name:
+            *path, last, _ = name.split(".")
+            parent = shell
+            for word in path:
+                if not hasattr(parent, word):
+                    parent.add_module(word, torch.nn.Module())
+                parent = getattr(parent, word)
+            parent.add_module(last, torch.nn.Linear(*weight.shape[::-1], bias=False))
+            getattr(parent, last).weight.data = weight
+    return shell
+
+
+def _observe(module):
+    """Scales from each group's range. Modules with as many inputs get the same act-order, as fused ones must."""
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    args, weight = module.quantization_scheme.weights, module.weight.data
+    if hasattr(module, "weight_g_idx"):
+        order = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(0))
+        module.weight_g_idx.data, weight = (order.argsort() // args.group_size).int(), weight[:, order]
+    rows, groups = module.weight_scale.shape if module.weight_scale.ndim == 2 else (1, 1)
+    blocks = weight.reshape(rows, len(weight) // rows, groups, -1)
+    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
+    module.weight_scale.data = scales.half().float().view_as(module.weight_scale)
+    module.weight_zero_point.data = zeros.view_as(module.weight_zero_point)
+    if hasattr(module, "input_scale"):
+        module.input_scale.data.fill_(0.05)
