@@ -38,9 +38,15 @@ def expert_updates(
             target = _fused_target(module, a, b, list(targets.values()))
             # peft numbers the rows of A by expert and then rank, but the columns of B by rank and then expert.
             a, b = a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)
+            b = torch.cat([b[:, ::2], b[:, 1::2]], 1) if target.alternate else b  # the pool takes slice after slice
             updates.append(options.update(f"{match['experts']}.{target.kind}", a, b))
         elif match := _PROJECTION.fullmatch(module):
             name = f"{match['experts']}.{_MIXTRAL.get(match['projection'], match['projection'])}"
+            if (place := layout.find(name)) and place.target.alternate:
+                raise Refusal(
+                    f"it adapts {module}, but this model interleaves gate and up, so they take LoRA only together, "
+                    f"as peft's target_parameters saves them. {MERGE}"
+                )
             update = options.update(module, a, b)
             if match["number"] is None:
                 updates.append(Update(name, _for_each(a, experts), _for_each(b, experts), update.scale))

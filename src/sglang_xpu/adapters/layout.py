@@ -39,6 +39,7 @@ class Target:
     widths: tuple[int, ...]  # the outputs of each slice; the pool gives each slice its own lora_A
     experts: int = 0
     base: SavedWeight | None = None
+    alternate: bool = False  # whether the model's rows take turns between its two slices, as gpt-oss's gate and up do
 
 
 class Place(NamedTuple):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from sglang_xpu.adapters import Layout, Refusal, Target, convert, read_folder
+from tests.engine import expert_models
 from tests.harness import models, moe_models, reference
 from tests.harness.moe_models import EXPERTS, FUSED, HIDDEN, INNER, LAYERS
 
@@ -57,6 +58,21 @@ def test_fused_experts(options):
     expected = merged_by_peft(model, folder)
     assert expected
     torch.testing.assert_close(deltas(*saved(folder)), expected)
+
+
+def test_interleaved_gate_and_up_take_lora_only_together():
+    model, name = expert_models.gpt_oss(), "model.layers.0.mlp.experts.gate_up_proj"
+    folder = moe_models.fused(model, ["0.mlp.experts.gate_up_proj"])
+    interleaved = Layout([Target(name, "gate_up_proj", 64, (64, 64), experts=2, alternate=True)], torch.float32)
+    packed = convert(*saved(folder), interleaved)
+    ((a, b),) = packed.factors.values()
+    assert torch.equal(*a.chunk(2, 1))
+    gate, up = (packed.scale * b @ a[:, : packed.rank]).mT.chunk(2, 2)
+    right = merged_by_peft(model, folder)[name]
+    torch.testing.assert_close((gate, up), (right[..., ::2], right[..., 1::2]))
+    apart = {f"{FIRST}.up_proj.lora_A.weight": a[:, :8], f"{FIRST}.up_proj.lora_B.weight": b[:, :64]}
+    with pytest.raises(Refusal, match="interleaves gate and up"):
+        convert({"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["up_proj"]}, apart, interleaved)
 
 
 def test_a_module_for_each_expert(tmp_path):

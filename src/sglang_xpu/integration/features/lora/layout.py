@@ -90,12 +90,14 @@ def _widths(kind: str, linear: Any, model: Any) -> tuple[int, ...]:
 
 def _experts(name: str, layer: Any) -> list[Target]:
     runner = layer.moe_runner_config
-    # SGLang's expert LoRA differs from peft's where gate and up are interleaved, the input is weighted, or no gate is.
-    if runner.gemm1_alpha is not None or runner.apply_router_weight_on_input or not runner.is_gated:
+    # Given an alpha, SGLang interleaves the rows of lora_B, whether or not the model does. The kernels then give each
+    # half of the rows a slice's lora_A, which is right only because peft has one lora_A for both.
+    alternate = runner.gemm1_alpha is not None
+    if (alternate and not runner.gate_up_interleaved) or runner.apply_router_weight_on_input or not runner.is_gated:
         return []
     experts = layer.num_experts - layer.num_fused_shared_experts
     hidden, inner = layer.hidden_size, layer.intermediate_size_per_partition * layer.moe_tp_size
     return [
-        Target(f"{name}.gate_up_proj", "gate_up_proj", hidden, (inner, inner), experts),
+        Target(f"{name}.gate_up_proj", "gate_up_proj", hidden, (inner, inner), experts, alternate=alternate),
         Target(f"{name}.down_proj", "down_proj", inner, (hidden,), experts),
     ]
