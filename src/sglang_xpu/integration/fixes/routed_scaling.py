@@ -1,0 +1,34 @@
+"""Off CUDA, some MoE blocks multiply by routed_scaling_factor after their experts have already done so."""
+
+from typing import Any
+
+from sglang_xpu.integration.core.feature import Feature, Launch
+from sglang_xpu.integration.core.seam import Seam
+
+
+def wanted(launch: Launch) -> bool:
+    return getattr(launch.model.hf_text_config, "routed_scaling_factor", None) not in (None, 1)
+
+
+FEATURE = Feature("routed experts that are scaled once", wanted, found_in=("1.0.1",))
+
+
+def _scale_once(result: None, block: Any, *args: Any, **kwargs: Any) -> None:
+    """The experts keep their own copy of the factor. Only with an all-to-all back end do they leave it unused."""
+    from sglang.srt.layers.moe.utils import get_moe_a2a_backend
+
+    if get_moe_a2a_backend().is_none():
+        block.routed_scaling_factor = 1.0
+
+
+SEAMS = tuple(
+    Seam(
+        f"sglang.srt.models.{block}.__init__",
+        "self, config, layer_id, quant_config, prefix, alt_stream",
+        "after",
+        reason="On an XPU, the routed experts would count 6.25 times in a model whose factor is 2.5, such as GLM-4.6.",
+        until="The block treats an XPU as it treats CUDA.",
+        hook=_scale_once,
+    )
+    for block in ("glm4_moe.Glm4MoeSparseMoeBlock", "minicpm5.MiniCPM5Moe")
+)
