@@ -2,6 +2,7 @@
 
 import functools
 from abc import abstractmethod
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.utils import RegisteredMoeRunnerBackend
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 
+from sglang_xpu import device
 from sglang_xpu.integration.core import sglang_provider
 from sglang_xpu.integration.core.seam import Seam, relies_on
 from sglang_xpu.integration.features.experts import options
@@ -54,8 +56,8 @@ class ExpertsMethod(FusedMoEMethodBase):
         return options.nonlinearity(self.runner.config)
 
     def get_moe_quant_info(self, layer: Any, runner_backend: Any) -> Any:
-        """LoRA's wrapper keeps this, and hands it to `Core`."""
-        return layer
+        """LoRA's back ends read only a device from it, when they make the buffers of a graph."""
+        return SimpleNamespace(w13_weight=torch.empty(0, device=device.current().kind))
 
     def apply(self, layer: Any, dispatch_output: Any, hooks: Hooks | None = None) -> StandardCombineInput:
         config, chosen = layer.moe_runner_config, dispatch_output.topk_output
@@ -74,7 +76,7 @@ class Core(DispatchMoeRunnerCore):
 
     def run_from_dispatch(self, dispatch_output: Any, quant_info: Any, runner_config: Any, hooks: Any = None) -> Any:
         ours = Hooks(hooks.after_gate_up, hooks.after_down) if hooks and hooks.after_gate_up else None
-        return quant_info.quant_method.apply(quant_info, dispatch_output, ours)
+        return runner_config.layer.quant_method.apply(runner_config.layer, dispatch_output, ours)
 
 
 SEAMS = (

@@ -36,13 +36,14 @@ def nonlinearity(config: Any) -> Nonlinearity:
     if config.gemm1_alpha is not None:  # only here does SGLang read `gate_up_interleaved`, which is true by default
         rows = "alternate" if config.gate_up_interleaved else "halves"
         return Nonlinearity("clamped", rows, float(config.gemm1_clamp_limit or 0), float(config.gemm1_alpha))
-    return Nonlinearity(_gated(config.activation), limit=float(config.swiglu_limit or 0))
+    name = _kind_of_gelu() if config.activation == "gelu" else config.activation
+    return Nonlinearity(name, limit=float(config.swiglu_limit or 0))
 
 
-def _gated(activation: str) -> str:
-    """SGLang gives Gemma 4's experts the exact gelu, where transformers follows the checkpoint."""
+def _kind_of_gelu() -> str:
+    """SGLang gives Gemma 4's experts the exact one, where transformers follows the checkpoint."""
     saved = getattr(process_model_config().hf_text_config, "hidden_activation", None)
-    return "gelu_tanh" if (activation, saved) == ("gelu", "gelu_pytorch_tanh") else activation
+    return "gelu_tanh" if saved == "gelu_pytorch_tanh" else "gelu"
 
 
 def _unmet(config: Any) -> Iterator[str]:
