@@ -11,10 +11,12 @@ import torch
 from sglang_xpu import integration, ops
 from sglang_xpu.bench import kernels, tables
 from sglang_xpu.bench.limits import Limits
-from sglang_xpu.ops import conv, expert_lora, gdn, lora
+from sglang_xpu.ops import conv, expert_lora, experts, gdn, lora
 from sglang_xpu.ops.core import compare
 from sglang_xpu.ops.core.cases import Maker, case
 from sglang_xpu.ops.core.comparison import TOLERANCE, distance
+from sglang_xpu.ops.experts.spec import ExpertLayer
+from sglang_xpu.ops.quant.layout import PLAIN, Format
 from tests.harness import rig
 from tests.harness.child import Child
 
@@ -34,6 +36,10 @@ CASES = {
     "gdn.prefill": [case(gdn.cases.prefill, HALF, lengths=(20,), **LAYER)],
     "conv.decode": [case(conv.cases.decode, HALF, slots=2, channels=32)],
     "conv.prefill": [case(conv.cases.prefill, HALF, lengths=(9,), channels=32)],
+    "experts": [
+        case(experts.cases.build, HALF, layer=ExpertLayer(HALF, 3, 2, 256, 128, formats=(form, form)), tokens=tokens)
+        for form, tokens in ((PLAIN, 2), (Format("int4", 128), 1), (Format("int4", 128), 5))
+    ],
     "expert_lora.align": [case(expert_lora.cases.build_align, HALF, slots=2, **EXPERTS)],
     "expert_lora.add": [
         case(expert_lora.cases.build_add, HALF, ranks=(16, 16), inputs=64, outputs=64, down=down, **EXPERTS)
@@ -81,7 +87,8 @@ def check_wheel():
 
     with mock.patch.object(stand_in, "installed", lambda: False):
         found = [peer for name in feature.modules_named("peers") for peer in importlib.import_module(name).peers()]
-    wheel = {peer.op: peer.prepare for peer in found if peer.name == "intel_xpu" and not peer.op.startswith("lora")}
+    ours = (peer for peer in found if not peer.op.startswith(("lora", "experts")))  # the stand-in has neither
+    wheel = {peer.op: peer.prepare for peer in ours if peer.name == "intel_xpu"}
 
     def run(name, **given):
         result = wheel[name](**given)()
