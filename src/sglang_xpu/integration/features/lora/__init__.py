@@ -14,7 +14,10 @@ FEATURE = Feature(
     "LoRA",
     wanted,
     WAY_OUT,
-    parts={"folded_mlp": Part(instead="LoRA is served without folding the MLP's activation into it, which is slower")},
+    parts={
+        "folded_mlp": Part(instead="LoRA is served without folding the MLP's activation into it, which is slower"),
+        "quantised_head": Part(wanted=lambda launch: bool(launch.model.quantization)),
+    },
     families=("lora",),
     sglang_has=("lora",),
 )
