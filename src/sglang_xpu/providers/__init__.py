@@ -13,6 +13,7 @@ from sglang_xpu import device, ops, settings
 from sglang_xpu.ops.core.op import family_of
 from sglang_xpu.ops.core.spec import Specs, of_kind
 from sglang_xpu.providers import offers as interface
+from sglang_xpu.providers import onednn
 from sglang_xpu.providers.offers import Offer, hookimpl
 
 __all__ = ["Choice", "Offer", "add", "by_hand", "check_settings", "choice", "hookimpl", "offers", "reject", "serve"]
@@ -40,6 +41,7 @@ class Registry:
         self.plugins.add_hookspecs(interface)
         self.plugins.register(interface.Torch(), "torch")
         self.plugins.register(interface.Triton(), "triton")
+        self.plugins.register(onednn, onednn.NAME)
         self.plugins.load_setuptools_entrypoints("sglang_xpu")
         self.plugins.check_pending()
 
@@ -69,8 +71,10 @@ def is_rejected(op: str, provider: str) -> bool:
 
 
 def fit(name: str, specs: Specs) -> None:
-    """Takes our kernels for an op off the table if they decline one of these layers."""
+    """Takes oneDNN's product and our kernels for an op off the table if they decline one of these layers."""
     op = ops.declared()[name]
+    if name == onednn.OP and (why := next(filter(None, map(onednn.declines, op.checked_cases(specs))), None)):
+        reject(name, onednn.NAME, why)
     if why := next(filter(None, map(op.declines_spec, of_kind(op.spec, specs))), None):
         reject(name, "triton", why)
         logger.warning("sglang-xpu: %s serves %s, because %s.", choice(name).provider, name, why)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
-from sglang_xpu.simulator import addresses, cards, custom_ops, graphs, memory
+from sglang_xpu.simulator import addresses, cards, custom_ops, graphs, memory, onednn
 from sglang_xpu.simulator.memory import HOST, name_of, place_of, storage_of, tensors_in
 
 Function = Callable[..., Any]
@@ -54,7 +54,7 @@ class Simulation(TorchFunctionMode):
         if implementation := custom_ops.for_xpu(func):
             with self:
                 return implementation(*args, **kwargs)
-        return _run(func, args, kwargs, operands, _agree(func, args, operands, places))
+        return _run(onednn.IMITATIONS.get(func, func), args, kwargs, operands, _agree(func, args, operands, places))
 
 
 def _agree(func: Function, args: Arguments, operands: list[Tensor], places: list[int]) -> int:

@@ -19,7 +19,7 @@ Kind = TypeVar("Kind", bound=Spec)
 
 # The real models whose layers the families list as `EXAMPLES`.
 LLAMA_8B, LLAMA_1B = "Llama-3.1-8B", "Llama-3.2-1B"
-QWEN3_MOE, QWEN3_5, H3 = "Qwen3-30B-A3B", "Qwen3.5-4B", "MiniMax-H3"
+QWEN3_MOE, QWEN3_5, GPT_OSS, H3 = "Qwen3-30B-A3B", "Qwen3.5-4B", "gpt-oss-20b", "MiniMax-H3"
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 
 

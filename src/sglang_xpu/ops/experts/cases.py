@@ -1,50 +1,94 @@
 """Inputs for the experts."""
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sglang_xpu.ops.core.cases import Case, Maker, case
+from sglang_xpu.ops.core.cases import FLOATS, Case, Maker
 from sglang_xpu.ops.core.op import Work
+from sglang_xpu.ops.core.spec import BF16, FP16, FP32
+from sglang_xpu.ops.core.tiles import cdiv
+from sglang_xpu.ops.experts.kernels.plans import BLOCKS
 from sglang_xpu.ops.experts.layout import Hooks, Nonlinearity
 from sglang_xpu.ops.experts.spec import ExpertLayer
 from sglang_xpu.ops.moe.cases import random_routes
-from sglang_xpu.ops.quant.cases import random_weight
+from sglang_xpu.ops.quant.cases import random_weight, smaller
 from sglang_xpu.ops.quant.layout import Format, Weight
 
 
 def _nudge(x: Tensor, out: Tensor, weights: Tensor, routes: Tensor) -> None:
     """In an adapter's place: each result gains a share of its first input."""
-    out += (x[:, :1].view(len(out), -1, 1) * (routes >= 0)[..., None] / 4).to(out.dtype)
+    out += (x[:, :1].view(len(out), -1, 1) / 4).to(out.dtype)
 
 
-def build(make: Maker, layer: ExpertLayer, tokens: int, hooked: bool = False) -> dict[str, Any]:
-    wide = layer.intermediate * (1 if layer.function.rows == "ungated" else 2)
+def build(make: Maker, layer: ExpertLayer, tokens: int, hooked: bool = False, strays: bool = False) -> dict[str, Any]:
+    inputs = layer.hidden, layer.intermediate
+    outputs = layer.intermediate * (1 if layer.function.rows == "ungated" else 2), layer.hidden
+    products = zip(layer.formats, outputs, layer.columns or inputs, layer.biases, inputs, strict=True)
+    gate_up, down = (
+        random_weight(make, form, layer.experts, rows, columns, bias=bias, inputs=width)
+        for form, rows, columns, bias, width in products
+    )
     return {
         "x": make.normal(tokens, layer.hidden),
-        "routes": random_routes(make, tokens, layer.top_k, layer.experts),
+        "routes": random_routes(make, tokens, layer.top_k, layer.experts, strays),
         "weights": make.normal(tokens, layer.top_k, dtype=torch.float32),
-        "gate_up": random_weight(make, layer.formats[0], layer.experts, wide, layer.hidden, bias=layer.biases[0]),
-        "down": random_weight(
-            make, layer.formats[1], layer.experts, layer.hidden, layer.intermediate, bias=layer.biases[1]
-        ),
+        "gate_up": gate_up,
+        "down": down,
         "function": layer.function,
         "scale": 0.7,
         "hooks": Hooks(_nudge, _nudge) if hooked else None,
     }
 
 
-_MX = Format("mxfp4", 32)
-_OSS = ExpertLayer(
-    torch.float32, 4, 2, 96, 64, Nonlinearity("clamped", "alternate", 1.0, 1.702), (_MX, _MX), (True, True)
+def _case(layer: ExpertLayer, tokens: int, hooked: bool = False, strays: bool = False) -> Case:
+    sizes = f"{layer.top_k} of {layer.experts} {layer.hidden}x{layer.intermediate} columns={layer.columns}"
+    kind = " ".join(map(str, (*layer.formats, *layer.function, *layer.biases)))
+    label = f"tokens={tokens} {sizes} {kind}" + " hooked" * hooked + " strays" * strays
+    return Case(label, layer.dtype, lambda make: build(make, layer, tokens, hooked, strays))
+
+
+def _twice(form: Format) -> tuple[Format, Format]:
+    return form, form
+
+
+_GPT_OSS = Nonlinearity("clamped", "alternate", 1.0, 1.702), _twice(Format("mxfp4", 32)), (True, True)
+_ORDERED = _twice(Format("int4", 32, zeros=True, ordered=True))
+_LAYERS = (
+    *(ExpertLayer(dtype, 8, 3, 96, 64, *_GPT_OSS) for dtype in FLOATS),
+    ExpertLayer(FP32, 8, 2, 72, 40, Nonlinearity("gelu", limit=0.5), biases=(True, False)),
+    ExpertLayer(BF16, 8, 2, 64, 32, Nonlinearity("relu2", "ungated")),
+    ExpertLayer(FP32, 8, 2, 72, 40, Nonlinearity("gelu_tanh"), _ORDERED, columns=(96, 64)),
+    ExpertLayer(FP16, 8, 2, 64, 136, formats=(Format("int8"), Format("fp8", 128))),
 )
-EDGES = [case(build, torch.float32, layer=_OSS, tokens=tokens, hooked=True) for tokens in (1, 9)]
+EDGES = [
+    *(_case(layer, tokens, strays=tokens > 1) for layer in _LAYERS for tokens in (1, 7)),
+    *(_case(layer, tokens, hooked=True, strays=True) for layer in _LAYERS[2:5] for tokens in (2, 7)),
+    *(_case(dataclasses.replace(_LAYERS[0], experts=2), tokens, strays=True) for tokens in (9, 90)),
+]
 
 
 def checked(spec: ExpertLayer) -> list[Case]:
-    return [case(build, spec.dtype, layer=spec, tokens=1)]
+    """On a layer with fewer and smaller experts, which takes the same kernels. The last size needs the longer sort."""
+    experts = max(3, cdiv(spec.top_k, 4))
+    layer = dataclasses.replace(
+        spec, experts=experts, hidden=smaller(spec.hidden), intermediate=smaller(spec.intermediate)
+    )
+    if spec.columns:
+        layer = dataclasses.replace(layer, columns=(smaller(spec.columns[0]), smaller(spec.columns[1])))
+    pairs = 1, max(spec.top_k, experts) + 1, BLOCKS[16] * experts + 1, BLOCKS[64] * experts + 1
+    return [_case(layer, cdiv(count, spec.top_k), hooked) for hooked in {False, spec.adapted} for count in pairs]
+
+
+def timed(spec: ExpertLayer) -> list[Case]:
+    return [_case(spec, tokens) for tokens in (1, 8, 64, 512, 2048)]
 
 
 def work(x: Tensor, routes: Tensor, gate_up: Weight, down: Weight, **_: Any) -> Work:
-    return Work(2 * x.nbytes + gate_up.nbytes + down.nbytes)
+    """It counts the experts that random routes are expected to reach."""
+    pairs, experts = routes.numel(), len(gate_up.codes)
+    reached = 1 - (1 - 1 / experts) ** pairs
+    products = 2 * pairs * sum(weight.outputs * weight.columns for weight in (gate_up, down))
+    return Work(2 * x.nbytes + int(reached * (gate_up.nbytes + down.nbytes)), products)

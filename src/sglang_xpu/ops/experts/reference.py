@@ -48,7 +48,10 @@ def experts(
     scale: float = 1.0,
     hooks: Hooks | None = None,
 ) -> Tensor:
-    """x is [tokens, hidden]. int32 `routes` and float32 `weights` are [tokens, top_k]. A route of -1 adds nothing."""
+    """x is [tokens, hidden]. int32 `routes` and float32 `weights` are [tokens, top_k].
+
+    A route to no expert adds nothing.
+    """
     both = _products(x[:, None].expand(-1, routes.shape[1], -1), gate_up, routes)
     if hooks:
         hooks.after_gate_up(x, both, weights, routes)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sglang_xpu.ops.core.spec import BF16, QWEN3_MOE, Spec
+from sglang_xpu.ops.core.spec import BF16, GPT_OSS, QWEN3_MOE, Spec
 from sglang_xpu.ops.experts.layout import SILU, Nonlinearity
 from sglang_xpu.ops.quant.layout import PLAIN, Format
 
@@ -20,7 +20,12 @@ class ExpertLayer(Spec):
     adapted: bool = False  # whether a call may bring hooks
 
 
-_INT4 = Format("int4", 128)
+_INT4, _MXFP4 = Format("int4", 128), Format("mxfp4", 32)
+_CLAMPED = Nonlinearity("clamped", "alternate", 7.0, 1.702)
 EXAMPLES = {
-    QWEN3_MOE: [ExpertLayer(BF16, 128, 8, 2048, 768), ExpertLayer(BF16, 128, 8, 2048, 768, formats=(_INT4, _INT4))]
+    QWEN3_MOE: [
+        ExpertLayer(BF16, 128, 8, 2048, 768, adapted=True),
+        ExpertLayer(BF16, 128, 8, 2048, 768, formats=(_INT4, _INT4)),
+    ],
+    GPT_OSS: [ExpertLayer(BF16, 32, 4, 2880, 2880, _CLAMPED, (_MXFP4, _MXFP4), (True, True))],
 }

@@ -3,7 +3,8 @@
 from functools import partial
 
 from sglang_xpu.ops.core.op import Op
-from sglang_xpu.ops.quant import cases, fallback, kernels, reference
+from sglang_xpu.ops.quant import cases, fallback, reference
+from sglang_xpu.ops.quant.kernels import dispatch
 from sglang_xpu.ops.quant.spec import Product
 
 OPS = tuple(
@@ -11,7 +12,7 @@ OPS = tuple(
         f"quant.{code}",
         reference.linear,
         fallback.linear,
-        kernels.linear,
+        dispatch.linear,
         spec=Product,
         edges=cases.edges(code),
         checked=partial(cases.checked, code),

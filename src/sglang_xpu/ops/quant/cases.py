@@ -1,7 +1,8 @@
 """Inputs for the products with quantised weights."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,20 +10,22 @@ from torch import Tensor
 
 from sglang_xpu.ops.core.cases import FLOATS, Case, Maker, case
 from sglang_xpu.ops.core.op import Work
+from sglang_xpu.ops.core.spec import BF16, FP16, FP32
 from sglang_xpu.ops.core.tiles import cdiv
+from sglang_xpu.ops.quant.kernels.plans import UNPACKED
 from sglang_xpu.ops.quant.layout import NIBBLES, Format, Weight
 from sglang_xpu.ops.quant.spec import Product
 
 SPREAD = {"int4": 5.0, "int8": 75.0, "fp8": 100.0, "mxfp4": 3.0}  # of random codes' values
 
 
-def random_weight(make: Maker, form: Format, *shape: int, bias: bool = False) -> Weight:
+def random_weight(make: Maker, form: Format, *shape: int, bias: bool = False, inputs: int = 0) -> Weight:
     """Every code is as likely as any other, and a product with unit inputs is about 1."""
     *outer, outputs, columns = shape
     extras: dict[str, Any] = {"bias": make.normal(*outer, outputs) if bias else None}
     if form.ordered:
-        orders = [torch.randperm(columns, generator=make.generator) for _ in range(math.prod(outer))]
-        extras["order"] = make.put(torch.stack(orders).view(*outer, columns).int())
+        order = torch.randint(inputs or columns, (*outer, columns), generator=make.generator, dtype=torch.int32)
+        extras["order"] = make.put(order)
     if form.code == "plain":
         return Weight(form, make.normal(*shape, std=columns**-0.5), **extras)
     whole = torch.int8 if form.code == "int8" else torch.uint8
@@ -42,25 +45,56 @@ def random_weight(make: Maker, form: Format, *shape: int, bias: bool = False) ->
 def build(
     make: Maker, rows: int, outputs: int, columns: int, form: Format, bias: bool = False, gap: int = 0
 ) -> dict[str, Any]:
-    x = make.normal(rows, columns + gap)[:, :columns]
-    return {"x": x, "weight": random_weight(make, form, outputs, columns, bias=bias)}
+    inputs = columns - 24 * form.ordered
+    x = make.normal(rows, inputs + gap)[:, :inputs]
+    return {"x": x, "weight": random_weight(make, form, outputs, columns, bias=bias, inputs=inputs)}
 
 
 def edges(code: str) -> list[Case]:
-    return [case(build, dtype, rows=3, outputs=40, columns=256, form=Format(code, 64)) for dtype in FLOATS]
+    """Each kernel on a plain weight, on one with a short last group and all extras, and on a whole row's scale."""
+    plain, whole = Format(code, 128), Format(code, zeros=code == "int4")
+    awkward = Format(code, 32, zeros=code != "fp8", ordered=True)
+    return [
+        *(
+            case(build, dtype, rows=rows, outputs=24, columns=2304, form=plain)
+            for dtype, rows in itertools.product(FLOATS, (1, 3))
+        ),
+        *(
+            case(build, dtype, rows=rows, outputs=21, columns=columns, form=form, bias=True, gap=1)
+            for rows, dtype in zip((1, 20, 70, UNPACKED), (FP32, FP16, BF16, FP32), strict=True)
+            for form, columns in ((awkward, 104), (whole, 96))
+        ),
+    ]
 
 
-def _cases(code: str, spec: Product, outputs: int, sizes: Sequence[int]) -> list[Case]:
-    shape = {"outputs": outputs, "columns": spec.columns, "form": spec.format, "bias": spec.bias}
-    return [case(build, spec.dtype, rows=rows, **shape) for rows in sizes if spec.format.code == code]
+def _cases(code: str, spec: Product, sizes: Iterable[tuple[int, int, int]]) -> list[Case]:
+    return [
+        case(build, spec.dtype, rows=rows, outputs=outputs, columns=columns, form=spec.format, bias=spec.bias)
+        for rows, outputs, columns in sizes
+        if spec.format.code == code
+    ]
+
+
+def smaller(size: int) -> int:
+    """A size that takes the same kernels, and is quick to check: they know only whether 256 and less divide it."""
+    return size if size <= 768 else 512 + size % 256
 
 
 def checked(code: str, spec: Product) -> list[Case]:
-    return _cases(code, spec, min(spec.outputs, 144), (1, 5))
+    outputs, short = min(spec.outputs, 144 + spec.outputs % 16), smaller(spec.columns)
+    return _cases(
+        code,
+        spec,
+        [
+            (1, outputs, spec.columns),
+            (5, outputs, spec.columns),
+            *((rows, outputs, short) for rows in (20, 70, UNPACKED)),
+        ],
+    )
 
 
 def timed(code: str, spec: Product) -> list[Case]:
-    return _cases(code, spec, spec.outputs, (1, 8, 64, 4096))
+    return _cases(code, spec, [(rows, spec.outputs, spec.columns) for rows in (1, 8, 32, 64, 2048)])
 
 
 def work(x: Tensor, weight: Weight) -> Work:

@@ -7,6 +7,7 @@ from sglang_xpu import ops, providers
 from sglang_xpu.ops.core.cases import Case
 from sglang_xpu.ops.core.op import Op
 from sglang_xpu.ops.core.spec import Specs
+from sglang_xpu.providers import onednn
 
 
 class Trial(NamedTuple):
@@ -39,7 +40,8 @@ Suite = Callable[[], Iterable[Entry]]  # it must pickle
 
 
 def entries(op: Op, provider: str, run: Callable[..., Any], specs: Specs, edges: bool) -> Iterator[Entry]:
-    return (Entry(op, provider, run, case) for case in [*(op.edges if edges else ()), *op.checked_cases(specs)])
+    cases = [*(op.edges if edges else ()), *op.checked_cases(specs)]
+    return (Entry(op, provider, run, case) for case in cases if provider != onednn.NAME or not onednn.declines(case))
 
 
 def offered(specs: Specs, edges: bool = False) -> Iterator[Entry]:

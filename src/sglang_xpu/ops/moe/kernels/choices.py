@@ -93,28 +93,28 @@ def route(
 def sum_choices(
     x: tl.tensor,
     out: tl.tensor,
+    width: tl.tensor,
+    out_stride: tl.tensor,
     scale: tl.float32,
     TOP_K: tl.constexpr,
-    WIDTH: tl.constexpr,
-    OUT_STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """out[token] = scale * sum of x[token, choice], for x [tokens, TOP_K, WIDTH]. A program owns COLUMNS of a token."""
+    """out[token] = scale * sum of x[token, choice], for x [tokens, TOP_K, width]. A program owns COLUMNS of a token."""
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
     for choice in tl.static_range(TOP_K):
-        total += tl.load(x + (token * TOP_K + choice) * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-    tl.store(out + token * OUT_STRIDE + column, (total * scale).to(out.dtype.element_ty), column < WIDTH)
+        total += tl.load(x + (token * TOP_K + choice) * width + column, column < width, 0.0).to(tl.float32)
+    tl.store(out + token * out_stride + column, (total * scale).to(out.dtype.element_ty), column < width)
 
 
 @planned
-def _sum_plan(top_k: int, width: int, out_strides: tuple[int, ...]) -> Binding:
-    if out_strides[1] != 1:
-        raise ValueError(f"The rows of the sum must be contiguous, but its strides are {out_strides}.")
-    return sum_choices.bind(TOP_K=top_k, WIDTH=width, OUT_STRIDE=out_strides[0], **SUM_TILES.pick())
+def _sum_plan(top_k: int) -> Binding:
+    return sum_choices.bind(TOP_K=top_k, **SUM_TILES.pick())
 
 
 def scaled_sum(x: Tensor, out: Tensor, scale: float) -> None:
-    tokens, top_k, width = x.shape
-    launch = _sum_plan(top_k, width, out.stride())
-    launch((tokens, cdiv(width, launch.constants["COLUMNS"])), x.contiguous(), out, scale)
+    (tokens, top_k, width), strides = x.shape, out.stride()
+    if strides[1] != 1:
+        raise ValueError(f"The rows of the sum must be contiguous, but its strides are {strides}.")
+    launch = _sum_plan(top_k)
+    launch((tokens, cdiv(width, launch.constants["COLUMNS"])), x.contiguous(), out, width, strides[0], scale)

@@ -1,0 +1,95 @@
+"""Launches the experts. A few tokens take two launches and no sorting. `reference` says what the op does."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sglang_xpu.ops.core.tiles import cdiv
+from sglang_xpu.ops.experts import fallback
+from sglang_xpu.ops.experts.kernels import plans
+from sglang_xpu.ops.experts.layout import Hooks, Nonlinearity
+from sglang_xpu.ops.moe.kernels.choices import scaled_sum
+from sglang_xpu.ops.moe.kernels.grouping import align
+from sglang_xpu.ops.quant.kernels.dispatch import unpack
+from sglang_xpu.ops.quant.layout import Weight
+
+
+class Pairs(NamedTuple):
+    """A batch's pairs of token and expert."""
+
+    routes: Tensor
+    block: int
+    aligned: tuple[Tensor, ...] = ()  # as `moe.align` leaves them
+
+
+def _arranged(routes: Tensor, count: int, block: int) -> Pairs:
+    if block == plans.UNSORTED:
+        return Pairs(routes, block)
+    blocks = routes.numel() // block + min(routes.numel(), count + 1)
+    aligned = routes.new_empty(blocks * block), routes.new_empty(blocks), routes.new_empty(1)
+    align(routes, count, block, *aligned)
+    return Pairs(routes, block, aligned)
+
+
+def _bounds(function: Nonlinearity | None) -> tuple[float, float]:
+    return (function.limit or math.inf, function.alpha) if function else (0.0, 0.0)
+
+
+def _width(weight: Weight, function: Nonlinearity | None) -> int:
+    return weight.outputs // 2 if function and function.rows != "ungated" else weight.outputs
+
+
+def _product(
+    x: Tensor,
+    weight: Weight,
+    pairs: Pairs,
+    function: Nonlinearity | None = None,
+    shares: Tensor | None = None,
+    choices: int = 1,
+    scale: float = 1.0,
+) -> Tensor:
+    """A row for each pair. Unsorted pairs can also be summed `choices` at a time, and scaled."""
+    plan = plans.product(weight.format, weight.columns, x.dtype, function, pairs.block, choices)
+    (rows, inputs), count, width = x.shape, pairs.routes.numel(), _width(weight, function)
+    if inputs != weight.columns and weight.order is None:
+        raise ValueError(f"The experts' weights have {weight.columns} columns, and their input {inputs}.")
+    out, across = x.new_empty((count // choices, width)), cdiv(width, plan.outputs)
+    common = x, out, *weight[1:], shares, width, plan.units, inputs, count // rows, *_bounds(function)
+    if pairs.aligned:
+        plan.launch((across, pairs.aligned[1].shape[0]), *common, *pairs.aligned, count)
+    else:
+        plan.launch((count // choices, across), *common, pairs.routes, weight.codes.shape[0], scale)
+    return out
+
+
+def experts(
+    x: Tensor,
+    routes: Tensor,
+    weights: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    function: Nonlinearity,
+    scale: float = 1.0,
+    hooks: Hooks | None = None,
+) -> Tensor:
+    (tokens, top_k), count = routes.shape, gate_up.codes.shape[0]
+    block = plans.block(tokens, top_k, count)
+    if block == plans.BY_TORCH or not tokens:
+        return fallback.experts(x, routes, weights, gate_up, down, function, scale, hooks, unpack)
+    x, weights, pairs = x.contiguous(), weights.contiguous(), _arranged(routes.contiguous(), count, block)
+    if hooks:
+        both, launch, width = _product(x, gate_up, pairs), plans.activation(function), _width(gate_up, function)
+        hooks.after_gate_up(x, both.view(tokens, top_k, -1), weights, routes)
+        inner = x.new_empty((tokens * top_k, width))
+        launch((tokens * top_k, cdiv(width, launch.constants["ELEMENTS"])), both, inner, width, *_bounds(function))
+    else:
+        inner = _product(x, gate_up, pairs, function)
+        if block == plans.UNSORTED:
+            return _product(inner, down, pairs, None, weights, top_k, scale)
+    results = _product(inner, down, pairs, None, weights).view(tokens, top_k, -1)
+    if hooks:
+        hooks.after_down(inner, results, weights, routes)
+    out = x.new_empty((tokens, down.outputs))
+    scaled_sum(results, out, scale)
+    return out

@@ -1,0 +1,100 @@
+"""The tiles, and all else about a layer's launches that does not depend on the batch."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from sglang_xpu import device
+from sglang_xpu.ops.core import invariance
+from sglang_xpu.ops.core.launch import Binding
+from sglang_xpu.ops.core.tiles import Tiles, cdiv
+from sglang_xpu.ops.quant.kernels.linear import quant_merge, quant_row, quant_tile, quant_unpack
+from sglang_xpu.ops.quant.layout import Format
+
+MOST_SPLITS = 8
+SHORTEST_SPLIT = 1024  # columns
+UNPACKED = 256  # from this many rows, unpacking for torch's product is faster than decoding in each tile
+UNPACKED_WITHOUT_DOT = 32
+
+ROW_SPACE = {"OUTPUTS": (2, 4, 8, 16), "SPANS": (32, 64, 128), "num_warps": (1, 2, 4, 8)}
+TILE_SPACE = {
+    "OUTPUTS": (32, 64, 128, 256),
+    "COLUMNS": (32, 64, 128, 256),
+    "num_warps": (4, 8, 16),
+    "num_stages": (2, 3, 4),
+}
+INTEL_TILE = {"OUTPUTS": 64, "COLUMNS": 64, "num_warps": 8, "num_stages": 2, "grf_mode": "256"}
+
+
+def _tile_table(rows: int, outputs: int, warps: int) -> Tiles:
+    """FILL is how many programs keep one core busy."""
+    cuda = {"OUTPUTS": outputs, "COLUMNS": 256, "num_warps": warps, "num_stages": 3, "FILL": outputs // 16 // warps}
+    return Tiles(f"quant:{rows}", INTEL_TILE | {"FILL": 4}, TILE_SPACE | {"FILL": (1, 2, 4, 8)}, cuda=cuda)
+
+
+ROW = Tiles(
+    "quant:row",
+    {"OUTPUTS": 2, "SPANS": 64, "num_warps": 4, "warp_size": 16},
+    ROW_SPACE,
+    cuda={"OUTPUTS": 4, "num_warps": 2},
+)
+TILE = {16: _tile_table(16, 128, 4), 32: _tile_table(32, 128, 4), 64: _tile_table(64, 256, 8)}
+MERGE = Tiles("quant:merge", {"ELEMENTS": 512, "num_warps": 4})
+UNPACK = Tiles("quant:unpack", {"OUTPUTS": 16, "COLUMNS": 256, "num_warps": 8}, cuda={"OUTPUTS": 32, "num_warps": 4})
+
+
+class Plan(NamedTuple):
+    launch: Binding
+    units: int
+    outputs: int  # in a program
+    rows: int = 1
+    full: int = 0  # programs that fill the device
+    most_splits: int = 1
+
+
+def shape(form: Format, columns: int) -> tuple[dict[str, Any], int]:
+    """The constexprs of a weight, and its columns in UNITs, which tell the compiler what divides them."""
+    unit = next(size for size in (256, 32, 8, 1) if columns % size == 0)
+    if unit == 1:
+        raise ValueError(f"A weight's columns must be a multiple of 8, and this one has {columns}.")
+    return {"CODE": form.code, "GROUP": form.group, "UNIT": unit}, columns // unit
+
+
+def fitted(tiles: dict[str, Any], form: Format, dtype: torch.dtype) -> dict[str, Any]:
+    """A table is for nibbles and 16-bit inputs. Wider weights take fewer columns, or shared memory would run out."""
+    narrower = (2 if form.code == "plain" else 1) * dtype.itemsize // 2
+    return tiles | {"COLUMNS": max(tiles["COLUMNS"] // narrower, 32)}
+
+
+@device.planned
+def limits() -> tuple[int, float]:
+    """The most rows for the row kernel, and the fewest that are unpacked. Under invariance, one kernel takes all."""
+    if invariance.wanted():
+        return (0 if device.current().matrix_units else 1 << 31), float("inf")
+    return (1, UNPACKED) if device.current().matrix_units else (UNPACKED_WITHOUT_DOT - 1, UNPACKED_WITHOUT_DOT)
+
+
+@device.planned
+def row(form: Format, columns: int) -> Plan:
+    tiles, (fixed, units) = ROW.pick(), shape(form, columns)
+    return Plan(quant_row.bind(**fixed, **tiles), units, tiles["OUTPUTS"])
+
+
+@device.planned
+def tile(form: Format, columns: int, dtype: torch.dtype, rows: int) -> Plan:
+    rows, most_splits = (32, 1) if invariance.wanted() else (rows, min(cdiv(columns, SHORTEST_SPLIT), MOST_SPLITS))
+    tiles, (fixed, units) = fitted(TILE[rows].pick(), form, dtype), shape(form, columns)
+    full = tiles.pop("FILL") * device.current().cores
+    return Plan(quant_tile.bind(**fixed, ROWS=rows, **tiles), units, tiles["OUTPUTS"], rows, full, most_splits)
+
+
+@device.planned
+def merge() -> Binding:
+    return quant_merge.bind(SPLITS=MOST_SPLITS, **MERGE.pick())
+
+
+@device.planned
+def unpack(form: Format, columns: int) -> tuple[Plan, int]:
+    """Also the programs across a row."""
+    tiles, (fixed, units) = UNPACK.pick(), shape(form, columns)
+    return Plan(quant_unpack.bind(**fixed, **tiles), units, tiles["OUTPUTS"]), cdiv(columns, tiles["COLUMNS"])

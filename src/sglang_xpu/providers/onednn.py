@@ -1,0 +1,50 @@
+"""Intel's own int4 product, which torch brings with oneDNN. It reads the same weights as our kernels."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.device import Device
+from sglang_xpu.ops.core import invariance
+from sglang_xpu.ops.core.cases import Case, Maker
+from sglang_xpu.ops.core.op import Op
+from sglang_xpu.ops.quant.layout import Weight
+from sglang_xpu.providers.offers import Offer, hookimpl
+
+NAME, OP = "onednn", "quant.int4"
+
+
+@hookimpl
+def sglang_xpu_offer(op: Op, device: Device) -> Offer | None:
+    if op.name != OP or device.kind != "xpu":
+        return None
+    return Offer(NAME, linear, "oneDNN's sums can differ from run to run" if invariance.wanted() else None, priority=25)
+
+
+def declines(case: Case) -> str | None:
+    weight = case.build(Maker("meta", case.dtype))["weight"]
+    if case.dtype == torch.float32:
+        return "oneDNN's int4 product takes only 16-bit inputs"
+    if weight.columns % (weight.format.group or 32):
+        return "oneDNN's int4 product takes only whole groups of 32 inputs or more"
+    return None
+
+
+@functools.cache
+def _eights(shape: torch.Size, device: torch.device) -> Tensor:
+    """oneDNN always reads zeros. Symmetric layers of one shape share these, which a step before any capture makes."""
+    return torch.full(shape, 8, dtype=torch.int8, device=device)
+
+
+def linear(x: Tensor, weight: Weight) -> Tensor:
+    form, codes, scales, zeros, order, bias = weight
+    assert scales is not None
+    rows = x.reshape(-1, x.shape[-1])
+    rows = rows.contiguous() if order is None else rows.index_select(1, order)
+    if not len(rows):
+        return x.new_empty(*x.shape[:-1], weight.outputs)
+    zeros = _eights(scales.shape, scales.device) if zeros is None else zeros
+    group = form.group or weight.columns
+    out = torch._weight_int4pack_mm_with_scales_and_zeros(rows, codes.view(torch.int32), group, scales, zeros)
+    return (out if bias is None else out.add_(bias)).view(*x.shape[:-1], weight.outputs)

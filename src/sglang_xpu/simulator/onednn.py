@@ -1,0 +1,42 @@
+"""The int4 ops that torch has only for an XPU, with the limits of torch's checks and of oneDNN."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _require(holds: bool, what: str) -> None:
+    if not holds:
+        raise RuntimeError(f"oneDNN's int4 product needs {what}.")
+
+
+def _pack(pairs: Tensor, inner_tiles: int) -> Tensor:
+    _require(pairs.dtype == torch.uint8 and pairs.dim() == 2 and pairs.is_contiguous(), "a uint8 matrix to pack")
+    return pairs.clone().view(torch.int32)
+
+
+def _product(x: Tensor, words: Tensor, group: int, scales: Tensor, zeros: Tensor) -> Tensor:
+    _require(
+        x.dtype in (torch.float16, torch.bfloat16) and scales.dtype == x.dtype, "inputs and scales of one 16-bit type"
+    )
+    _require(words.dtype == torch.int32 and zeros.dtype == torch.int8, "int32 weights and int8 zeros")
+    _require(all(each.dim() == 2 and each.is_contiguous() for each in (x, words, scales, zeros)), "contiguous matrices")
+    (rows, columns), outputs = x.shape, len(words)
+    _require(group > 0 and group % 32 == 0 and columns % group == 0, "whole groups of a multiple of 32")
+    _require(rows > 0 and words.shape[1] * 8 == columns, "rows of as many inputs as the weights have columns")
+    _require(scales.shape == zeros.shape == (columns // group, outputs), "scales and zeros of [groups, outputs]")
+    codes = torch.stack([words >> shift & 15 for shift in range(0, 32, 4)], 2).view(outputs, -1, group)
+    weights = ((codes - zeros.T[..., None]) * scales.T[..., None].float()).to(x.dtype)
+    return (x.float() @ weights.flatten(1).float().T).to(x.dtype)
+
+
+IMITATIONS: dict[Any, Callable[..., Tensor]] = {
+    spelling: imitation
+    for name, imitation in (
+        ("_convert_weight_to_int4pack", _pack),
+        ("_weight_int4pack_mm_with_scales_and_zeros", _product),
+    )
+    for spelling in (getattr(torch, name), getattr(torch.ops.aten, name), getattr(torch.ops.aten, name).default)
+}

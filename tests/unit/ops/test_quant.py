@@ -1,0 +1,95 @@
+"""What the cases of quantised products and of the experts cannot show."""
+
+import pytest
+import torch
+
+from sglang_xpu import device as devices
+from sglang_xpu.ops.core import invariance, launch
+from sglang_xpu.ops.core.cases import FLOATS, Maker
+from sglang_xpu.ops.core.comparison import TOLERANCE, distance
+from sglang_xpu.ops.experts import cases as expert_cases
+from sglang_xpu.ops.experts.kernels.dispatch import experts
+from sglang_xpu.ops.experts.spec import ExpertLayer
+from sglang_xpu.ops.quant import cases, fallback, reference
+from sglang_xpu.ops.quant.kernels import dispatch
+from sglang_xpu.ops.quant.layout import Format, Weight
+
+INT4 = Format("int4", 128)
+
+
+def every_code(code, dtype, device):
+    """One row of every byte, with a scale of 1, and the numbers that the formats' definitions give."""
+    codes = torch.arange(256, dtype=torch.uint8)
+    nibbles = torch.stack([codes % 16, codes // 16], 1).flatten().long()
+    if code == "fp8":
+        codes[codes % 128 == 127] = 0
+    numbers = {
+        "int4": nibbles - 8,
+        "int8": codes.view(torch.int8),
+        "fp8": codes.view(torch.float8_e4m3fn),
+        "mxfp4": torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[nibbles % 8] * (1 - 2 * (nibbles // 8)),
+    }[code].to(dtype)
+    form, codes = Format(code, 32), codes.view(torch.int8) if code == "int8" else codes
+    scales = torch.full((len(numbers) // 32, 1), 127 if code == "mxfp4" else 1, dtype=form.scale_type(dtype))
+    return Weight(form, codes[None].to(device), scales.to(device)), numbers[None]
+
+
+@pytest.mark.parametrize("unpack", [dispatch.unpack, fallback.unpack], ids=["kernel", "fallback"])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("code", ["int4", "int8", "fp8", "mxfp4"])
+def test_every_code_is_decoded_exactly(code, dtype, unpack, device):
+    weight, numbers = every_code(code, dtype, device)
+    assert torch.equal(unpack(weight, dtype).cpu(), numbers)
+
+
+def test_a_large_layer_is_unpacked_a_slab_at_a_time(device, monkeypatch):
+    monkeypatch.setattr(dispatch, "SCRATCH", 256 * 32)
+    ours, right = (cases.build(Maker(on, torch.float32), 256, 600, 32, INT4, bias=True) for on in (device, "cpu"))
+    slabs = []
+    with launch.intercept(lambda each: (slabs.append(each.args[0].numel()), each.run())):
+        out = dispatch.linear(**ours)
+    assert distance(out.cpu(), reference.linear(**right), TOLERANCE[torch.float32]) <= 1
+    assert slabs == [256 * 32, 256 * 32, 88 * 32]
+
+
+def test_inputs_of_another_width_are_refused(device):
+    arguments = cases.build(Maker(device, torch.float16), 2, 16, 128, INT4)
+    with pytest.raises(ValueError, match="128 columns, and its input 64"):
+        dispatch.linear(arguments["x"][:, :64], arguments["weight"])
+
+
+@pytest.mark.parametrize("shape", [(0, 128), (2, 3, 128)])
+def test_inputs_may_have_any_leading_shape(shape, device):
+    make = Maker(device, torch.float32)
+    weight, x = cases.random_weight(make, INT4, 16, 128), make.normal(*shape)
+    torch.testing.assert_close(dispatch.linear(x, weight), fallback.linear(x, weight))
+
+
+def launched(run, arguments):
+    found = []
+    with launch.intercept(found.append):
+        run(**arguments)
+    return found
+
+
+@pytest.mark.parametrize("chip", devices.CHIPS)
+def test_a_few_tokens_take_the_experts_two_launches_and_no_sort(chip):
+    arguments = expert_cases.build(Maker("meta", torch.bfloat16), ExpertLayer(torch.bfloat16, 128, 8, 2048, 768), 8)
+    with devices.assume(devices.CHIPS[chip]):
+        assert [each.kernel.name for each in launched(experts, arguments)] == ["expert_row"] * 2
+
+
+@pytest.fixture
+def invariant():
+    invariance.want(True)
+    yield
+    invariance.want(False)
+
+
+def test_under_invariance_a_row_gets_the_same_bits_in_any_batch(invariant, device):
+    x, weight = cases.build(Maker(device, torch.bfloat16), 260, 8, 1280, INT4).values()
+    assert all(torch.equal(dispatch.linear(x[:rows], weight)[:1], dispatch.linear(x[:1], weight)) for rows in (9, 260))
+    layer = ExpertLayer(torch.bfloat16, 2, 2, 128, 32, formats=(INT4, INT4))
+    many = expert_cases.build(Maker(device, torch.bfloat16), layer, 20)
+    one = many | {name: many[name][:1] for name in ("x", "routes", "weights")}
+    assert torch.equal(experts(**many)[:1], experts(**one))

@@ -1,0 +1,67 @@
+"""oneDNN's int4 product, as the simulator imitates it: when it serves, and that it reads our weights."""
+
+import pytest
+import torch
+
+from sglang_xpu import device as devices
+from sglang_xpu import ops, providers
+from sglang_xpu.ops.core import invariance
+from sglang_xpu.ops.core.cases import Maker, case
+from sglang_xpu.ops.core.compare import compare
+from sglang_xpu.ops.quant import cases
+from sglang_xpu.ops.quant.layout import Format
+from sglang_xpu.ops.quant.spec import Product
+from sglang_xpu.providers import onednn
+
+pytestmark = pytest.mark.simulator
+
+OP, INT4 = ops.declared()[onednn.OP], Format("int4", 128)
+
+
+@pytest.fixture(autouse=True)
+def fresh(monkeypatch):
+    monkeypatch.setattr(providers.registry(), "rejected", {})
+    monkeypatch.setattr(providers.registry(), "preferred", {})
+    devices.replan()
+    yield
+    invariance.want(False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("form", [INT4, Format("int4"), Format("int4", 32, zeros=True, ordered=True)], ids=str)
+def test_it_agrees_with_the_reference(form, dtype, device):
+    each = case(cases.build, dtype, rows=3, outputs=24, columns=256, form=form, bias=True, gap=1)
+    assert compare(OP, each, onednn.linear, device) <= 1
+
+
+def test_it_declines_just_what_torch_refuses(device):
+    for each in OP.edges:
+        arguments = each.build(Maker(device, each.dtype))
+        if onednn.declines(each):
+            with pytest.raises(RuntimeError, match="oneDNN's int4 product needs"):
+                onednn.linear(**arguments)
+        else:
+            assert onednn.linear(**arguments).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("layer", "provider", "why"),
+    [
+        (Product(torch.float16, 64, 4096, INT4), "onednn", "the default"),
+        (Product(torch.float32, 64, 4096, INT4), "triton", "only 16-bit inputs"),
+        (Product(torch.float16, 64, 2880, INT4), "triton", "whole groups"),
+    ],
+)
+def test_it_is_the_default_for_the_layers_that_it_takes(layer, provider, why):
+    providers.fit(OP.name, (layer,))
+    assert providers.choice(OP.name).provider == provider and why in providers.choice(OP.name).why
+
+
+def test_ours_serves_once_it_has_measured_faster():
+    providers.prefer(OP.name, "triton")
+    assert providers.choice(OP.name).provider == "triton"
+
+
+def test_ours_serves_deterministic_inference():
+    invariance.want(True)
+    assert providers.choice(OP.name).provider == "triton"
