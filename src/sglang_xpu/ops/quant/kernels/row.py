@@ -12,17 +12,18 @@ HEADSTART = tl.constexpr(2.0**60)
 
 
 @triton.jit
-def _apart(x: tl.tensor, SPANS: tl.constexpr, EACH: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """[SPANS, 4, EACH] as EACH tensors, one for each place in a word."""
-    if EACH == 4:
-        even, odd = tl.split(x.reshape(SPANS, 4, 2, 2))
-        first, second = tl.split(even), tl.split(odd)
-        places = first[0], second[0], first[1], second[1]
-    else:
-        even, odd = tl.split(x.reshape(SPANS, 4, 4, 2))
-        first, second = _apart(even, SPANS, 4), _apart(odd, SPANS, 4)
-        places = first[0], second[0], first[1], second[1], first[2], second[2], first[3], second[3]  # type: ignore[assignment]
-    return places
+def _four(x: tl.tensor) -> tuple[tl.tensor, ...]:
+    even, odd = tl.split(x.reshape(x.shape[0], 4, 2, 2))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
+@triton.jit
+def _eight(x: tl.tensor) -> tuple[tl.tensor, ...]:
+    even, odd = tl.split(x.reshape(x.shape[0], 4, 4, 2))
+    evens, odds = _four(even), _four(odd)
+    return evens[0], odds[0], evens[1], odds[1], evens[2], odds[2], evens[3], odds[3]
 
 
 @triton.jit
@@ -39,7 +40,9 @@ def _sums(
     `nought` is a zero that the compiler cannot see. With two constants, a mask and an `or` would be two instructions.
     """
     EACH: tl.constexpr = x.shape[2]
-    places = _apart(x * HEADSTART if CODE == "fp8" or CODE == "mxfp4" else x, x.shape[0], EACH)
+    if CODE == "fp8" or CODE == "mxfp4":
+        x *= HEADSTART
+    places = _four(x) if EACH == 4 else _eight(x)  # the inputs for each place in a word
     if CODE == "int8":
         words = words ^ -0x7F7F7F80
     total, excess = tl.zeros(words.shape, tl.float32), tl.zeros(places[0].shape, tl.float32)
