@@ -11,7 +11,7 @@ from tests.harness.arguments import resolved
 
 pytestmark = pytest.mark.simulator
 
-NO_FLAGS = dict.fromkeys(("max_total_tokens", "max_running_requests", "mem_fraction_static"))
+UNSIZED = dict.fromkeys(("max_total_tokens", "max_running_requests", "mem_fraction_static"))
 FIELDS = ["mem_fraction_static", "chunked_prefill_size"]
 
 
@@ -39,8 +39,8 @@ def _limits(scheduler):
 
 def test_a_large_vocabulary_limits_the_requests_and_the_rows_of_logprobs():
     model = models.llama(vocab_size=128256, num_hidden_layers=1)
-    with serve(model, **NO_FLAGS) as engine:
-        assert engine.in_workers(_limits) == [(120, 120)]
+    with serve(model, **UNSIZED) as engine:
+        assert engine.in_workers(_limits) == [(88, 88)]
         assert engine.compare([None]).error < TOLERANCE
 
 
@@ -49,7 +49,7 @@ def test_weights_that_do_not_fit_are_refused_with_the_shortfall_and_a_flag(tmp_p
     words = r"this model needs (\S+) GiB more than .*the weights take 15\.0.*"
     with (
         pytest.raises(EngineError, match=words) as caught,
-        serve(model, load_format="dummy", dtype="float16", **NO_FLAGS),
+        serve(model, load_format="dummy", dtype="float16", **UNSIZED),
     ):
         pass
     message = re.search(words, str(caught.value))
@@ -58,7 +58,7 @@ def test_weights_that_do_not_fit_are_refused_with_the_shortfall_and_a_flag(tmp_p
 
 @pytest.mark.full
 def test_weights_that_leave_no_cache_are_refused_too_and_offloading_serves():
-    model, tight = models.llama(vocab_size=100_000), NO_FLAGS | {"mem_fraction_static": 0.003}
+    model, tight = models.llama(vocab_size=100_000), UNSIZED | {"mem_fraction_static": 0.003}
     with pytest.raises(EngineError, match=r"this model needs 0\.3 GiB more"), serve(model, **tight):
         pass
     with serve(models.llama(), cpu_offload_gb=1, cuda_graph_backend_decode=None) as engine:

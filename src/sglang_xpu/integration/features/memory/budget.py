@@ -9,7 +9,7 @@ DRIVER = GIB  # for the driver and oneDNN, whose memory torch does not count
 IMAGES = GIB  # for a vision tower, whose work grows with the size of an image
 SLACK = 1.5  # torch's allocator holds more than is in use, as lengths vary
 CHUNKS = (512, 1024, 2048, 4096, 8192)
-CHUNK_SHARE, LOGITS_SHARE, SLOTS_SHARE = 0.035, 0.02, 0.005  # of the card
+CHUNK_SHARE, LOGITS_SHARE, SLOTS_SHARE = 0.035, 0.015, 0.005  # of the card
 SLOT_BYTES = 80  # for each token that the cache can hold, SGLang keeps a forward's inputs and a list of free slots
 LOGIT_BYTES = 16  # for each token of the vocabulary in a row: the product, its float32 copy, and two more for logprobs
 
