@@ -17,6 +17,7 @@ SHORT, LONG, NEW, WAVES = 1024, 32768, 48, 3
 # Four engines share the GPU, so the cache is set by hand. No flag here changes which kernels run.
 SHARED = {"load_format": "dummy", "skip_tokenizer_init": True, "grammar_backend": "none", "mem_fraction_static": 0.98}
 SHARED |= {"chunked_prefill_size": 2048, "max_running_requests": 4, "cuda_graph_backend_prefill": "disabled"}
+SHARED |= {"json_model_override_args": '{"tie_word_embeddings": true}'}  # 1 GiB less, and the same work for a token
 SETUPS = (  # who, mode, flags, contexts
     ("ours", "default", {}, (SHORT, LONG)),
     ("ours", "eager", {"cuda_graph_backend_decode": "disabled"}, (SHORT,)),
@@ -46,10 +47,10 @@ def rows(folder, peer):
             SHARED | flags | {"model_path": str(model), "max_total_tokens": sum(contexts) + 512, "log_level": "info"}
         )
         engines.append(Engine(options, peer if who == "peer" else None))
-        for context in contexts:
-            engines[-1].submit(**request(context, 8))
     measures = [(engine, who, mode, n) for engine, (who, mode, _, ns) in zip(engines, SETUPS, strict=True) for n in ns]
     try:
+        for engine, _, _, context in measures:  # a long prompt fills the pipe, so all engines must be starting by now
+            engine.submit(**request(context, 8))
         for engine, *_ in measures:
             engine.answer()
         waves = [[token_ms(engine, context) for engine, _, _, context in measures] for _ in range(WAVES)]
