@@ -20,6 +20,11 @@ def cards(*quick):
     return [pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in simulator.CARDS]
 
 
+def flags(card):
+    """The larger cards capture graphs for up to 128 requests, which takes the simulator minutes."""
+    return NO_FLAGS | ({"cuda_graph_max_bs_decode": 8} if card in ("b70", "max1100") else {})
+
+
 def penalty_error(engine, penalty=0.5):
     """Below 1, the penalty favours the tokens that have come, so it decides the next ones. SGLang spares the prompt."""
     from transformers import RepetitionPenaltyLogitsProcessor
@@ -47,8 +52,8 @@ class TestALlama:
 
     @pytest.fixture(scope="class")
     def engine(self, card):
-        model = models.llama()
-        with serve(model, adapters={"a": models.adapter(model)}, card=card, **NO_FLAGS) as engine:
+        model, options = models.llama(), NO_FLAGS if card == "b70" else flags(card)  # one captures them all
+        with serve(model, adapters={"a": models.adapter(model)}, card=card, **options) as engine:
             yield engine
 
     def test_an_adapter(self, engine, card):
@@ -70,7 +75,7 @@ class TestALlama:
 @pytest.mark.parametrize("card", cards("a770"))
 def test_qwen3_5(card):
     """Its state pool is one tensor, and its one layer of KV cache another. Either would pass 4 GiB on an A770."""
-    with serve(hybrid.text_model(size=128), card=card, **NO_FLAGS) as engine:
+    with serve(hybrid.text_model(size=128), card=card, **flags(card)) as engine:
         assert engine.compare([None] * 2).error < TOLERANCE
         assert engine.since_launch().kernels["gdn_step"]
 

@@ -118,7 +118,12 @@ def test_a_launch_is_stopped_only_if_it_wants_the_feature(target, model, options
             EXPERT_HOOKS, moe_models.qwen3_moe, True, DTYPE, test_moe.SGLANG_TOLERANCE, marks=pytest.mark.full
         ),
         pytest.param(
-            GDN_KERNELS, hybrid.text_model, False, "bfloat16", 0.15, marks=[pytest.mark.full, pytest.mark.simulator]
+            GDN_KERNELS,
+            lambda: hybrid.text_model(size=32),  # SGLang's kernel uses block loads, which need rows of 64 bytes
+            False,
+            "bfloat16",
+            0.15,
+            marks=[pytest.mark.full, pytest.mark.simulator],
         ),
     ],
 )

@@ -6,7 +6,6 @@ GIB = 1 << 30
 
 
 def hold(device):
-    """`device` is sglang.srt.utils.device."""
     if "RIG_MEMORY_GIB" not in os.environ:
         return
     cuda, card = device.torch.cuda, int(os.environ["RIG_MEMORY_GIB"]) * GIB
@@ -18,3 +17,6 @@ def hold(device):
 
     cuda.mem_get_info = mem_get_info
     device.get_device_memory_capacity = lambda kind=None: card >> 20
+
+
+HOOKS = {"sglang.srt.utils.device": hold}

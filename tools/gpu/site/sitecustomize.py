@@ -9,15 +9,18 @@ import held_memory
 import stand_in_order
 import xpu_branches
 
-HOOKS = xpu_branches.HOOKS | diffusion_branches.HOOKS | stand_in_order.HOOKS
+HOOKS = {}
+for part in xpu_branches, diffusion_branches, stand_in_order, held_memory:
+    for target, added in part.HOOKS.items():
+        HOOKS.setdefault(target, []).append(added)
 
 
 class AfterImport(importlib.abc.MetaPathFinder):
     def find_spec(self, name, path, target=None):
-        if (hook := HOOKS.pop(name, None)) is None:
+        if (hooks := HOOKS.pop(name, None)) is None:
             return None
         spec = importlib.util.find_spec(name)
-        HOOKS[name] = hook
+        HOOKS[name] = hooks
         if spec is None:
             return None
         load = spec.loader.exec_module
@@ -25,9 +28,8 @@ class AfterImport(importlib.abc.MetaPathFinder):
         def load_and_hook(module):
             load(module)
             if module.__name__ == name:
-                hook(module)
-                if name == "sglang.srt.utils.device":
-                    held_memory.hold(module)
+                for hook in hooks:
+                    hook(module)
 
         spec.loader.exec_module = load_and_hook
         return spec
