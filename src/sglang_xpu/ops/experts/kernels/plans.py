@@ -13,7 +13,7 @@ from sglang_xpu.ops.quant.layout import Format
 
 UNSORTED, BY_TORCH = 1, 0  # what `block` gives where pairs do not go in blocks
 # The rows of a block, and the most pairs for each expert, on average, that take it.
-BLOCKS = {16: 12, 64: 96, 128: float("inf")}
+BLOCKS = {16: 12, 64: 96, 128: 1 << 31}
 WITHOUT_DOT = 8  # the most pairs for each expert that go unsorted where there are no matrix units
 
 

@@ -1,0 +1,42 @@
+"""A layer of Llama-3.1-8B's products, quantised, beside Marlin and 16 bits: python -m benchmarks.quant"""
+
+import dataclasses
+import functools
+import itertools
+
+import torch
+
+from benchmarks import _results
+from sglang_xpu import ops, settings
+from sglang_xpu.bench import kernels
+from sglang_xpu.bench.limits import measure_limits
+from sglang_xpu.ops.core.spec import BF16
+from sglang_xpu.ops.quant import cases, fallback
+from sglang_xpu.ops.quant.layout import Format
+from sglang_xpu.providers import timing
+from sglang_xpu.providers.inputs import PAST_CACHE, OnDevice
+
+SHAPES = (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)
+FORMATS = Format("int4", 128), Format("fp8"), Format("fp8", 128), Format("int8")
+ROWS = 1, 2, 8, 16, 32, 64, 128, 512, 4096
+CLOCK = functools.partial(timing.seconds, budget=0.01)
+
+
+def measure(limits):
+    make = functools.partial(OnDevice, settings.device_kind(), BF16)
+    for form, shape in itertools.product(FORMATS, SHAPES):
+        copies = 2 * PAST_CACHE // (shape[0] * shape[1])
+        weights = [cases.random_weight(make(), form, *shape) for _ in range(copies)]
+        unpacked = [fallback.unpack(weight, BF16) for weight in weights]
+        for rows in ROWS:
+            x, used = make().normal(rows, shape[1]), slice(None if rows <= 128 else 2)
+            sets = [{"x": x, "weight": weight} for weight in weights[used]]
+            row = kernels.compare(ops.declared()[f"quant.{form.code}"], str(form), sets, limits, True, False, CLOCK)
+            row.graph["16 bits"] = 1e6 * CLOCK([functools.partial(torch.mm, x, w.T) for w in unpacked[used]], True)
+            yield {"rows": rows, "shape": shape} | dataclasses.asdict(row)
+
+
+if __name__ == "__main__":
+    output = _results.parser(__file__, __doc__).parse_args().output
+    limits = measure_limits()
+    _results.save(output, **dataclasses.asdict(limits), rows=_results.shown(measure(limits)))
