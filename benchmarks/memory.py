@@ -9,23 +9,29 @@ from benchmarks import _results
 from benchmarks._engine import Engine
 from sglang_xpu.bench import checkpoints, shapes
 
-LAYERS = {12: 12, 24: 32}  # of Llama-3.1-8B's shape in 16 bits, by the card's GiB
+# The card's GiB, how many layers of Llama-3.1-8B's shape it serves, their format, and the longest prompt.
+SETUPS = (12, 12, None, 16000), (24, 32, None, 16000), (12, 32, "int4", 24576)
 ADAPTERS = ["a", "b", "c", "d"]
 SAMPLED = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1, "max_new_tokens": 16, "ignore_eos": True}
 
 
-def start(folder, card):
-    model = checkpoints.write_model(folder / f"model-{card}", shapes.LLAMA_8B, LAYERS[card], context=131072)
-    adapter = checkpoints.write_adapter(folder / f"adapter-{card}", shapes.LLAMA_8B, LAYERS[card], rank=16)
+def start(folder, card, layers, quantization):
+    model = checkpoints.write_model(folder / "model", shapes.LLAMA_8B, layers, context=131072)
+    adapter = checkpoints.write_adapter(folder / "adapter", shapes.LLAMA_8B, layers, rank=16)
     options = {"model_path": str(model), "load_format": "dummy", "skip_tokenizer_init": True, "grammar_backend": "none"}
-    options |= {"lora_paths": [f"{name}={adapter}" for name in ADAPTERS], "log_level": "info"}
+    options |= {
+        "lora_paths": [f"{name}={adapter}" for name in ADAPTERS],
+        "log_level": "info",
+        "quantization": quantization,
+    }
     return Engine(options | {"cuda_graph_backend_prefill": "disabled"}, RIG_MEMORY_GIB=str(card))  # as on an XPU
 
 
-def loads():
+def loads(longest):
     """Long prompts that overflow the cache, and then more requests than may run. All ask for every logprob."""
     chance = random.Random(0)
-    for lengths in [chance.randrange(4000, 16000) for _ in range(8)], [chance.randrange(1, 200) for _ in range(400)]:
+    long = [longest, *(chance.randrange(4000, 16000) for _ in range(7))]
+    for lengths in long, [chance.randrange(1, 200) for _ in range(400)]:
         yield {
             "input_ids": [chance.choices(range(2, 30000), k=length) for length in lengths],
             "lora_path": list(itertools.islice(itertools.cycle([*ADAPTERS, None]), len(lengths))),
@@ -37,18 +43,17 @@ def loads():
 
 
 def rows(folder):
-    engines, requests = {card: start(folder, card) for card in LAYERS}, list(loads())
-    for request, engine in itertools.product(requests, engines.values()):
-        engine.submit(**request)
-    for card, engine in engines.items():
-        answers = [engine.answer() for _ in requests]
+    engines = [start(folder / str(number), *setup[:3]) for number, setup in enumerate(SETUPS)]
+    requests = [list(loads(longest)) for *_, longest in SETUPS]
+    for turn in zip(*requests, strict=True):
+        for engine, request in zip(engines, turn, strict=True):
+            engine.submit(**request)
+    for (card, layers, quantization, longest), engine, sent in zip(SETUPS, engines, requests, strict=True):
+        answers = [engine.answer() for _ in sent]
         engine.stop()
-        counts = {
-            "sent": sum(len(each["input_ids"]) for each in requests),
-            "answered": sum(a["whole"] for a in answers),
-        }
-        memory = {name: answers[0]["memory"][name] for name in ("weight", "kvcache", "token_capacity")}
-        yield {"card_gib": card, "layers": LAYERS[card]} | memory | counts
+        setup = {"card_gib": card, "layers": layers, "format": quantization or "16 bits", "longest": longest}
+        counts = {"sent": sum(len(each["input_ids"]) for each in sent), "answered": sum(a["whole"] for a in answers)}
+        yield setup | {name: answers[0]["memory"][name] for name in ("weight", "kvcache", "token_capacity")} | counts
 
 
 if __name__ == "__main__":

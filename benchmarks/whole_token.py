@@ -13,13 +13,14 @@ from benchmarks import _results
 from benchmarks._engine import Engine
 from sglang_xpu.bench import checkpoints, shapes
 
-SHORT, LONG, NEW, WAVES = 1024, 32768, 48, 3
-# Four engines share the GPU, so the cache is set by hand. No flag here changes which kernels run.
+SHORT, LONG, NEW, WAVES = 1024, 32768, 64, 5
+# Five engines share the GPU, so the cache is set by hand. No flag here changes which kernels run.
 SHARED = {"load_format": "dummy", "skip_tokenizer_init": True, "grammar_backend": "none", "mem_fraction_static": 0.98}
 SHARED |= {"chunked_prefill_size": 2048, "max_running_requests": 4, "cuda_graph_backend_prefill": "disabled"}
 SHARED |= {"json_model_override_args": '{"tie_word_embeddings": true}'}  # 1 GiB less, and the same work for a token
 SETUPS = (  # who, mode, flags, contexts
     ("ours", "default", {}, (SHORT, LONG)),
+    ("ours", "int4", {"quantization": "int4"}, (SHORT,)),
     ("ours", "eager", {"cuda_graph_backend_decode": "disabled"}, (SHORT,)),
     ("peer", "default", {}, (SHORT,)),
     ("peer", "graph", {"cuda_graph_backend_decode": "full"}, (SHORT, LONG)),

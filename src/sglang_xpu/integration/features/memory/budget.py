@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from sglang_xpu.ops.quant.kernels.dispatch import SCRATCH
+
 MIB, GIB = 1 << 20, 1 << 30
 
 DRIVER = GIB  # for the driver and oneDNN, whose memory torch does not count
@@ -22,6 +24,7 @@ class Needs:
     row: int  # one row of logits
     request: int  # a running request's tables of slots
     images: bool
+    scratch: int  # quantised weights that a long prefill unpacks
 
     @classmethod
     def of(cls, model: Any, tp_size: int) -> "Needs":
@@ -39,7 +42,8 @@ class Needs:
         linear = 12 * largest("linear_num_value_heads") * largest("linear_value_head_dim")
         widest = max(dense + routed, attention, linear) // tp_size
         token = (6 * hidden + widest) * model.dtype.itemsize
-        return cls(token, model.vocab_size * LOGIT_BYTES, 12 * model.context_len, model.is_multimodal)
+        scratch = min(SCRATCH, hidden * widest) * model.dtype.itemsize if model.quantization else 0
+        return cls(token, model.vocab_size * LOGIT_BYTES, 12 * model.context_len, model.is_multimodal, scratch)
 
     def chunk(self, card: int) -> int:
         """The most tokens of a prefill to take at once."""
@@ -51,6 +55,6 @@ class Needs:
 
     def reserve(self, tokens: int, rows: int, requests: int, graph_rows: int) -> int:
         """A prefill of `tokens` may hold `rows` of logits too. Graphs have a pool of their own."""
-        passing = SLACK * (tokens * self.token + rows * self.row)
+        passing = SLACK * (tokens * self.token + rows * self.row + self.scratch)
         graphs = graph_rows * (self.token + self.row // 2)
         return int(DRIVER + (IMAGES if self.images else 0) + passing + graphs + requests * self.request)

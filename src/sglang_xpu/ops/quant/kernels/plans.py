@@ -9,7 +9,7 @@ from sglang_xpu.ops.core import invariance
 from sglang_xpu.ops.core.launch import Binding
 from sglang_xpu.ops.core.tiles import Tiles, cdiv
 from sglang_xpu.ops.quant.kernels.linear import quant_merge, quant_row, quant_tile, quant_unpack
-from sglang_xpu.ops.quant.layout import Format
+from sglang_xpu.ops.quant.layout import NIBBLES, Format
 
 MOST_SPLITS = 8
 SHORTEST_SPLIT = 1024  # columns
@@ -23,22 +23,23 @@ TILE_SPACE = {
     "num_warps": (4, 8, 16),
     "num_stages": (2, 3, 4),
 }
-INTEL_TILE = {"OUTPUTS": 64, "COLUMNS": 64, "num_warps": 8, "num_stages": 2, "grf_mode": "256"}
+INTEL_ROW = {"OUTPUTS": 2, "SPANS": 64, "num_warps": 4, "warp_size": 16}
+INTEL_TILE = {"OUTPUTS": 64, "COLUMNS": 128, "num_warps": 8, "num_stages": 2, "grf_mode": "256"}
 
 
-def _tile_table(rows: int, outputs: int, warps: int) -> Tiles:
-    """FILL is how many programs keep one core busy."""
-    cuda = {"OUTPUTS": outputs, "COLUMNS": 256, "num_warps": warps, "num_stages": 3, "FILL": outputs // 16 // warps}
-    return Tiles(f"quant:{rows}", INTEL_TILE | {"FILL": 4}, TILE_SPACE | {"FILL": (1, 2, 4, 8)}, cuda=cuda)
+def _tile_table(name: str, outputs: int, columns: int, fill: int) -> Tiles:
+    """The numbers are NVIDIA's. FILL is how many programs keep one core busy."""
+    cuda = {"OUTPUTS": outputs, "COLUMNS": columns, "num_warps": 4, "num_stages": 3, "FILL": fill}
+    return Tiles(f"quant:{name}", INTEL_TILE | {"FILL": 4}, TILE_SPACE | {"FILL": (1, 2, 4, 8)}, cuda=cuda)
 
 
-ROW = Tiles(
-    "quant:row",
-    {"OUTPUTS": 2, "SPANS": 64, "num_warps": 4, "warp_size": 16},
-    ROW_SPACE,
-    cuda={"OUTPUTS": 4, "num_warps": 2},
-)
-TILE = {16: _tile_table(16, 128, 4), 32: _tile_table(32, 128, 4), 64: _tile_table(64, 256, 8)}
+ROW = Tiles("quant:row", INTEL_ROW, ROW_SPACE, cuda={"OUTPUTS": 8, "SPANS": 128})
+# By the rows of a tile.
+OF_NIBBLES = {rows: _tile_table(f"nibbles:{rows}", 128, 256 if rows == 16 else 128, 2) for rows in (16, 32, 64)}
+OF_BYTES = {
+    16: _tile_table("bytes:16", 64, 256, 3),
+    **{rows: _tile_table(f"bytes:{rows}", 128, 256, 2) for rows in (32, 64)},
+}
 MERGE = Tiles("quant:merge", {"ELEMENTS": 512, "num_warps": 4})
 UNPACK = Tiles("quant:unpack", {"OUTPUTS": 16, "COLUMNS": 256, "num_warps": 8}, cuda={"OUTPUTS": 32, "num_warps": 4})
 
@@ -61,9 +62,8 @@ def shape(form: Format, columns: int) -> tuple[dict[str, Any], int]:
 
 
 def fitted(tiles: dict[str, Any], form: Format, dtype: torch.dtype) -> dict[str, Any]:
-    """A table is for nibbles and 16-bit inputs. Wider weights take fewer columns, or shared memory would run out."""
-    narrower = (2 if form.code == "plain" else 1) * dtype.itemsize // 2
-    return tiles | {"COLUMNS": max(tiles["COLUMNS"] // narrower, 32)}
+    """COLUMNS is for nibbles and 16-bit inputs. Wider ones take fewer, or shared memory would run out."""
+    return tiles | {"COLUMNS": max(tiles["COLUMNS"] // (1 if form.code in NIBBLES else 2) // (dtype.itemsize // 2), 32)}
 
 
 @device.planned
@@ -83,7 +83,8 @@ def row(form: Format, columns: int) -> Plan:
 @device.planned
 def tile(form: Format, columns: int, dtype: torch.dtype, rows: int) -> Plan:
     rows, most_splits = (32, 1) if invariance.wanted() else (rows, min(cdiv(columns, SHORTEST_SPLIT), MOST_SPLITS))
-    tiles, (fixed, units) = fitted(TILE[rows].pick(), form, dtype), shape(form, columns)
+    tables = OF_NIBBLES if form.code in NIBBLES else OF_BYTES
+    tiles, (fixed, units) = fitted(tables[rows].pick(), form, dtype), shape(form, columns)
     full = tiles.pop("FILL") * device.current().cores
     return Plan(quant_tile.bind(**fixed, ROWS=rows, **tiles), units, tiles["OUTPUTS"], rows, full, most_splits)
 

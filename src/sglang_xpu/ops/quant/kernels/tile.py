@@ -46,7 +46,8 @@ def weight_tile(
     OUTPUTS: tl.constexpr = n.shape[0]
     LANES: tl.constexpr = 4 if CODE == "int4" or CODE == "mxfp4" else 2 if CODE == "fp8" else 1
     EACH: tl.constexpr = 1 if LANES == 1 else 2 * LANES  # codes in what is loaded
-    GROUPS: tl.constexpr = COLUMNS // GROUP if GROUP > 0 and GROUP < COLUMNS else 1
+    # At least two, even of the same group: fewer scales than that are too few to be fetched ahead with the codes.
+    GROUPS: tl.constexpr = 1 if GROUP == 0 else COLUMNS // GROUP if GROUP < COLUMNS else 2
     HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == TYPE else tl.float16
     BRAIN: tl.constexpr = tl.bfloat16 == HALF
 
@@ -62,7 +63,7 @@ def weight_tile(
         values = _numbers(values, CODE, HALF)
     values = values.reshape(OUTPUTS, LANES, GROUPS, COLUMNS // LANES // GROUPS).to(TYPE)
 
-    group = (start // GROUP if GROUP else 0) + tl.arange(0, GROUPS)
+    group = (start + tl.arange(0, GROUPS) * (COLUMNS // GROUPS)) // GROUP if GROUP else tl.arange(0, 1)
     at, wanted = group[None, :] * outputs + n[:, None], real[:, None]
     if UNIT < COLUMNS:
         wanted = wanted & (group * GROUP < units * UNIT)[None, :]
