@@ -6,6 +6,8 @@ import transformers as hf
 from tests.engine import hybrid
 from tests.engine.attention_models import GEMMA, MIXED, SIZES, _edit, _saved
 
+# The interpreter is slow, and these ops never meet an expert, a quantised weight or an adapter.
+QUICK = {"SGLANG_XPU_PROVIDER": "paged_attention=torch,gdn=torch,conv=torch,rope=torch,norm=torch,sampling=torch"}
 ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.5}
 
 

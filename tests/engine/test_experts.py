@@ -10,6 +10,7 @@ from sglang_xpu.ops.core.spec import of_kind
 from sglang_xpu.ops.experts.layout import SILU, Nonlinearity
 from sglang_xpu.ops.experts.spec import ExpertLayer
 from tests.engine import expert_models as tiny
+from tests.engine.expert_models import QUICK
 from tests.harness import ON_GPU, TOLERANCE, EngineError, in_child, inside, moe_models, reference, serve
 
 full = functools.partial(pytest.param, marks=pytest.mark.full)
@@ -49,13 +50,15 @@ def _mistake(function, scheduler):
     ],
 )
 def test_an_architecture_is_served_as_transformers_computes_it(build, options, function, mistake):
-    with serve(build(), **options) as engine:
+    with serve(build(), env=QUICK, **options) as engine:
         with engine.recording() as ran:
             assert engine.compare([None, None], PROMPTS, new_tokens=2).error < tolerance(options)
         (specs,) = engine.in_workers(inside.specs)
-        assert ran.ops["experts"] and [layer.function for layer in of_kind(ExpertLayer, specs)] == [function]
+        assert ran.kernels["expert_tile"] and [layer.function for layer in of_kind(ExpertLayer, specs)] == [function]
+        for kernel in "expert_tile", "expert_row":  # the prompt takes one, and the step after it the other
+            with engine.breaking(kernel):
+                assert engine.compare([None], PROMPTS[1:], new_tokens=3).error > tolerance(options), kernel
         engine.in_workers(functools.partial(_mistake, mistake))
-        engine.flush_cache()
         assert engine.compare([None], PROMPTS[:1], new_tokens=1).error > tolerance(options)
 
 
@@ -71,7 +74,10 @@ def test_an_architecture_is_served_as_transformers_computes_it(build, options, f
 def test_adapters_on_experts_that_sglang_s_wrapper_treats_apart(build, options):
     """It interleaves the rows of gpt-oss's factors, and would not sum Granite's result over the GPUs."""
     adapters = {"a": moe_models.fused(build(), ["experts.gate_up_proj", "experts.down_proj"], r=4, std=0.08)}
-    with serve(build(), adapters=adapters, max_device_loras=2, **options) as engine, engine.recording() as ran:
+    with (
+        serve(build(), adapters=adapters, max_device_loras=2, env=QUICK, **options) as engine,
+        engine.recording() as ran,
+    ):
         result = engine.compare(["a", None], PROMPTS, new_tokens=2)
     assert result.error < tolerance(options) < result.effect / 2
     assert ran.ops["experts"] and bool(ran.replays) == options.get("graphs", False)

@@ -59,7 +59,7 @@ def test_an_adapter_loaded_later_and_each_kernel_counts(model, adapters):
         def compare(length):
             return engine.compare(["a"], [reference.prompt(length)], 1, adapters={"a": adapters["all-linear"]})
 
-        for kernel, length in ("add_by_pair", 4), ("add_by_block", 24):
+        for kernel, length in ("add_by_pair", 4), ("expert_activation", 4), ("add_by_block", 24):
             assert_right(compare(length))
             with engine.breaking(kernel):
                 assert compare(length).error > TOLERANCE, kernel

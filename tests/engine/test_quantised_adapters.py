@@ -13,9 +13,7 @@ from tests.unit.adapters.samples import REFUSED
 full = functools.partial(pytest.param, marks=pytest.mark.full)
 two_gpus = functools.partial(pytest.param, marks=[pytest.mark.full, pytest.mark.simulator])
 
-# The interpreter is slow, and these ops never meet a weight or an adapter.
-QUICK = {"SGLANG_XPU_PROVIDER": "paged_attention=torch,gdn=torch,conv=torch,rope=torch,norm=torch,sampling=torch"}
-POOL = {"max_lora_rank": 8, "lora_target_modules": ["all"], "max_device_loras": 3, "env": QUICK}
+POOL = {"max_lora_rank": 8, "lora_target_modules": ["all"], "max_device_loras": 3, "env": expert_models.QUICK}
 PROMPTS = [reference.prompt(length, seed=length) for length in (18, 3, 5)]
 VOCABULARY = ["embed_tokens", "lm_head"]
 
@@ -101,7 +99,8 @@ def test_all_linear_on_other_architectures(build, scheme, options):
     else:
         folder, twin = model, quantised.rounded(model, scheme, options.get("tp_size", 1))
         options = options | {"quantization": scheme}
-    adapters = {"a": models.adapter(model, r=4, lora_alpha=4, target_modules="all-linear")}
+    targets = {"target_modules": "all-linear", "exclude_modules": ["shared_expert_gate"]}  # SGLang cannot adapt that
+    adapters = {"a": models.adapter(model, r=4, lora_alpha=4, **targets)}
     if build is not hybrid.text_model:
         adapters["experts"] = moe_models.fused(model, r=3)
     with serve(folder, adapters=adapters, **POOL, **options) as engine, engine.recording() as ran:
