@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tools import marks
-from tools.performance import attention, diffusion, gdn, lora, memory, moe, ops, sampling, start
+from tools.performance import attention, diffusion, gdn, lora, memory, moe, ops, perplexity, sampling, start
 
 ROOT = Path(__file__).parents[2]
 
@@ -15,5 +15,6 @@ def pages() -> dict[Path, str]:
     blocks = {ROOT / "README.md": {"headline": lora.headline()}, ROOT / "docs/performance.md": every}
     blocks[ROOT / "docs/sampling.md"] = sampling.blocks()
     blocks[ROOT / "docs/memory.md"] = memory.blocks()
+    blocks[ROOT / "docs/rounding.md"] = perplexity.blocks()
     text = {page: marks.filled(page.read_text(), own) for page, own in blocks.items()}
     return text | {ROOT / "docs/lora-cost.svg": lora.plot()}
