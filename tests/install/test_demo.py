@@ -21,4 +21,6 @@ def test_the_demo_on_a_machine_without_a_gpu(command, tmp_path):
     assert "'Arr, that be Paris, matey!'" in result.stdout and "'Je suis un petit robot.'" in result.stdout
     distances = [float(found) for found in re.findall(r"  distance ([^,\s]+)", result.stdout)]
     effects = [float(found) for found in re.findall(r"from the base model (\S+)", result.stdout)]
-    assert len(distances) == 6 and max(distances) < 1e-4 and len(effects) == 4 and min(effects) > 1
+    assert len(distances) == 12 and max(distances) < 1e-4 and len(effects) == 8 and min(effects) > 1
+    whole, rounded = map(float, re.search(r"took (\S+) GiB in float32 and (\S+) GiB in int4", result.stdout).groups())
+    assert 0.1 < rounded < whole / 2.5

@@ -1,7 +1,8 @@
 """Train two adapters on the spot, serve them over HTTP, and check the answers.
 
 It downloads SmolLM2-135M-Instruct (270 MB), starts SGLang's server on loopback, asks through the OpenAI client, and
-compares each answer with transformers and peft. It uses the Intel GPU if there is one, and the simulator if not.
+compares each answer with transformers and peft. It then does the same with the model rounded to int4, and shows the
+memory that this saves. It uses the Intel GPU if there is one, and the simulator if not.
 """
 
 import argparse

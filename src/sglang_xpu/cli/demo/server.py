@@ -53,6 +53,10 @@ class Server:
                     raise self.failure(f"The server did not start in {LIMIT} s")
                 time.sleep(0.5)
 
+    def weight_memory(self) -> float:
+        """In GiB: how far the device's free memory fell while the model loaded."""
+        return self.http.get("/server_info").raise_for_status().json()["internal_states"][0]["memory_usage"]["weight"]
+
     def failure(self, what: str) -> Stop:
         tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-40:])
         return Stop(f"{what}. `sglang-xpu doctor` looks for a cause. Its log ends:\n{tail}")

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import httpx
 import huggingface_hub
 import openai
 import torch
@@ -17,10 +18,12 @@ import torch
 from sglang_xpu import device, simulator
 from sglang_xpu.cli import Stop
 from sglang_xpu.cli.demo.lessons import QUESTIONS, RANKS, Student, messages
+from sglang_xpu.cli.demo.rounding import round_weights
 from sglang_xpu.cli.demo.server import Server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAME = "smollm"
+ASKED = list(itertools.product(QUESTIONS, [None, *RANKS]))
 TOLERANCE = {"float32": 1e-4, "float16": 0.1}  # an adapter that is lost or misapplied moves logprobs by more than 1
 
 _began = time.monotonic()
@@ -44,21 +47,34 @@ def run(on_gpu: bool) -> int:
 
     model = _fetch()
     student = Student(model)
-    asked = list(itertools.product(QUESTIONS, [None, *RANKS]))
     with tempfile.TemporaryDirectory(prefix="sglang-xpu-demo-") as scratch:
         adapters = [f"{name}={_train(student, name, Path(scratch))}" for name in RANKS]
-        options = ["--model-path", model, "--lora-paths", *adapters, *options]
-        with contextlib.closing(Server(options, environment, Path(scratch, "log"))) as server:
-            say(f"Starting the server: python {shlex.join(server.command)}")
-            for line in server.starting():
-                if "] sglang-xpu" in line or "Load weight" in line:
-                    say(f"  {line.partition('] ')[2].strip()}")
-            say(f"Asking {len(asked)} questions at once at {server.url}/v1, through the OpenAI client.")
-            try:
-                choices = _ask(server, asked)
-            except openai.APIError as error:
-                raise server.failure(f"A request failed: {error}") from None
-    return _judge(student, asked, choices, TOLERANCE[dtype])
+        options, log = ["--model-path", model, "--lora-paths", *adapters, *options], Path(scratch, "log")
+        choices, whole = _serve(options, environment, log)
+        _judge(student, choices, TOLERANCE[dtype])
+
+        say("Now the same adapters, on a base that is rounded to int4 as it loads. The reference is rounded alike.")
+        say("Four bits are few for so small a model, so expect some answers to change.")
+        choices, rounded = _serve([*options, "--quantization", "int4"], environment, log)
+        round_weights(student.net, "int4", getattr(torch, dtype))
+        _judge(student, choices, TOLERANCE[dtype])
+    say(f"The server's weights took {whole:.2f} GiB in {dtype} and {rounded:.2f} GiB in int4.")
+    say(f"That saves {1 - rounded / whole:.0%}. The embeddings, a fifth of this small model, are not rounded.")
+    return 0
+
+
+def _serve(options: list[str], environment: dict[str, str], log: Path) -> tuple[list[Any], float]:
+    """The answers, and the GiB that the weights took."""
+    with contextlib.closing(Server(options, environment, log)) as server:
+        say(f"Starting the server: python {shlex.join(server.command)}")
+        for line in server.starting():
+            if "] sglang-xpu" in line or "Load weight" in line:
+                say(f"  {line.partition('] ')[2].strip()}")
+        say(f"Asking {len(ASKED)} questions at once at {server.url}/v1, through the OpenAI client.")
+        try:
+            return _ask(server), server.weight_memory()
+        except (openai.APIError, httpx.HTTPError) as error:
+            raise server.failure(f"A request failed: {error}") from None
 
 
 def _fetch() -> str:
@@ -81,7 +97,7 @@ def _model_name(adapter: str | None) -> str:
     return f"{NAME}:{adapter}" if adapter else NAME
 
 
-def _ask(server: Server, asked: list[tuple[str, str | None]]) -> list[Any]:
+def _ask(server: Server) -> list[Any]:
     def ask(question: str, adapter: str | None) -> Any:
         return server.client.chat.completions.create(
             model=_model_name(adapter),
@@ -92,14 +108,14 @@ def _ask(server: Server, asked: list[tuple[str, str | None]]) -> list[Any]:
             extra_body={"return_token_ids": True},
         ).choices[0]
 
-    pool = ThreadPoolExecutor(len(asked))  # not `with`, which would make Ctrl-C wait for the answers
-    return list(pool.map(ask, *zip(*asked, strict=True)))
+    pool = ThreadPoolExecutor(len(ASKED))  # not `with`, which would make Ctrl-C wait for the answers
+    return list(pool.map(ask, *zip(*ASKED, strict=True)))
 
 
-def _judge(student: Student, asked: list[tuple[str, str | None]], choices: list[Any], tolerance: float) -> int:
+def _judge(student: Student, choices: list[Any], tolerance: float) -> None:
     say("Comparing with transformers and peft. A distance is the largest difference in a token's logprob.")
     distances = []
-    for (question, adapter), choice in zip(asked, choices, strict=True):
+    for (question, adapter), choice in zip(ASKED, choices, strict=True):
         served = torch.tensor([token.logprob for token in choice.logprobs.content])
         right, base = (student.score(name, question, choice.response_token_ids) for name in (adapter, None))
         distances.append((served - right).abs().max())
@@ -116,4 +132,3 @@ def _judge(student: Student, asked: list[tuple[str, str | None]], choices: list[
             f"The largest distance is {worst:.1e}, above {tolerance}. Please report it, with `sglang-xpu verify`."
         )
     say(f"Every answer matches: the largest distance is {worst:.1e}, and the limit is {tolerance}.")
-    return 0
