@@ -15,7 +15,7 @@ AUTO_ROUND_PACKINGS = {"": "gptq_v2", "gptqmodel": "gptq_v2", "auto_gptq": "gptq
 
 def rounding(code: str) -> Plan:
     """For a checkpoint in 16 bits."""
-    return _skipping(Plan(Scheme("rounded", code)), {})
+    return Plan(Scheme("rounded", code))
 
 
 def read(config: Config) -> Plan:
@@ -34,8 +34,6 @@ def read(config: Config) -> Plan:
 def _skipping(plan: Plan, config: Config) -> Plan:
     for name in (*(config.get("modules_to_not_convert") or ()), *(config.get("ignored_layers") or ())):
         plan.add(name, None)
-    if not config.get("lm_head"):
-        plan.add("lm_head", None)
     return plan
 
 

@@ -175,9 +175,6 @@ class Packing(NamedTuple):
     zeros: str = ""  # one more, if it is not symmetric
     order: str = ""  # and one for act-order
 
-    def needs(self, scheme: Scheme) -> set[str]:
-        return {*self.always, self.zeros if scheme.zeros else "", self.order if scheme.ordered else ""} - {""}
-
 
 PACKINGS = {
     **dict.fromkeys(("gptq", "gptq_v2", "awq"), Packing(_gptq_or_awq, ("qweight", "qzeros", "scales"), "", "g_idx")),
@@ -185,3 +182,9 @@ PACKINGS = {
     "bytes": Packing(_bytes, ("weight", "weight_scale"), "weight_zero_point", "weight_g_idx"),
     "mxfp4": Packing(_mxfp4, ("blocks", "scales")),
 }
+
+
+def needs(scheme: Scheme) -> set[str]:
+    """The suffixes of a module's tensors."""
+    packing = PACKINGS[scheme.packing]
+    return {*packing.always, packing.zeros if scheme.zeros else "", packing.order if scheme.ordered else ""} - {""}

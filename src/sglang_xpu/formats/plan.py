@@ -15,7 +15,7 @@ FUSED = {
 }
 TOWERS = re.compile("visual|vision|audio|projector")
 # These stay in 16 bits, unless a checkpoint is known to have them quantised.
-DELICATE = re.compile(rf"\b(gate|router|shared_expert_gate|in_proj_[ab]|conv1d)\b|{TOWERS.pattern}")
+DELICATE = re.compile(rf"\b(gate|router|shared_expert_gate|in_proj_[ab]|conv1d|lm_head)\b|{TOWERS.pattern}")
 
 Schemes = list[Scheme | None]
 
@@ -43,8 +43,8 @@ class Plan:
         """A rule for some whole words of a module's name, or for a regular expression. Earlier rules win."""
         if re.fullmatch(r"[\w.-]+", name):
             self._named.setdefault(_key(name.strip(".")), scheme)
-        else:
-            self._patterns.append((re.compile(re.sub(r"^\*", ".*", name)), scheme))
+        else:  # a wildcard at the start would only slow the search
+            self._patterns.append((re.compile(re.sub(r"^\.?\*\??", "", name)), scheme))
 
     def learn(self, tensors: Iterable[str]) -> None:
         """Takes the names of the checkpoint's tensors, which are more reliable than its lists of skipped modules."""

@@ -89,7 +89,9 @@ class Slot:
                 return lambda rows: Weight(form, values[rows])
             return lambda rows: rounded(values[rows].to(self.device).to(self.dtype), form)
         matrix, corner = source.onto, source.corner()
-        assert isinstance(matrix, Matrix) and corner
+        assert isinstance(matrix, Matrix)
+        if corner is None:
+            raise Refusal(f"SGLang rearranges {matrix.name} in this model, which it cannot do to quantised weights.")
         where = matrix.arrange(slice(corner[1], corner[1] + source.shape[1]), form, self.weight().columns)
         self._admit(matrix, where, expert)
         top = corner[0]

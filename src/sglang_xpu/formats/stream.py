@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sglang_xpu.formats.matrix import Matrix
-from sglang_xpu.formats.packings import MARKS, PACKINGS, Stored, split
+from sglang_xpu.formats.packings import MARKS, PACKINGS, Stored, needs, split
 from sglang_xpu.formats.plan import Plan
 from sglang_xpu.formats.scheme import Refusal, Scheme
 
@@ -19,7 +19,7 @@ PASSED_ON = {"bias", "k_scale", "v_scale", "kv_scale", "output_scale"}
 def gather(plan: Plan, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor | Matrix]]:
     """A quantised module comes out under the name that its 16-bit weight would have. Other tensors pass through."""
     waiting: dict[str, dict[str, tuple[str, Tensor]]] = collections.defaultdict(dict)
-    needs: dict[str, set[str]] = {}  # by quantised module
+    schemes: dict[str, Scheme] = {}  # by quantised module
     others: dict[str, str] = {}  # by module: a tensor that it should not have if it is quantised
     for name, tensor in tensors:
         module, suffix = split(name)
@@ -30,20 +30,20 @@ def gather(plan: Plan, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[
                 others[module] = name
             yield name, tensor
             continue
-        if (scheme := plan.of_stored(module)) is None:
+        if (scheme := schemes.get(module) or plan.of_stored(module)) is None:
             raise Refusal(f"{name} is quantised, but the quantization_config does not say how.")
-        packing = PACKINGS[scheme.packing]
-        if suffix not in needs.setdefault(module, packing.needs(scheme)):
+        schemes[module] = scheme
+        if suffix not in needs(scheme):
             _check_idle(name, suffix, tensor, scheme)
             continue
         waiting[module][suffix] = name, tensor
-        if waiting[module].keys() == needs[module]:
-            matrix = packing.read(Stored(module, scheme, waiting.pop(module)))
+        if waiting[module].keys() == needs(scheme):
+            matrix = PACKINGS[scheme.packing].read(Stored(module, scheme, waiting.pop(module)))
             yield module if matrix.experts else f"{module}.weight", matrix
-    for module in sorted(others.keys() & needs.keys()):
+    for module in sorted(others.keys() & schemes.keys()):
         raise Refusal(f"{others[module]} has no place in its module, which is quantised.")
     for module, found in waiting.items():
-        missing = " and ".join(sorted(needs[module] - found.keys()))
+        missing = " and ".join(sorted(needs(schemes[module]) - found.keys()))
         raise Refusal(f"{module} is missing its {missing}.")
 
 

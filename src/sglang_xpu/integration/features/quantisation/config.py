@@ -1,4 +1,4 @@
-"""Takes the place of SGLang's config for each format that we read, and refuses the others."""
+"""Takes the place of SGLang's config for each format that we read."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -15,9 +15,7 @@ from sglang.srt.runtime_context import get_spec
 
 from sglang_xpu.formats import config as configs
 from sglang_xpu.formats.plan import Plan
-from sglang_xpu.formats.scheme import Refusal, unsupported
-from sglang_xpu.integration.core import sglang_provider
-from sglang_xpu.integration.core.feature import Launch
+from sglang_xpu.formats.scheme import Refusal
 from sglang_xpu.integration.core.seam import Seam
 from sglang_xpu.integration.features.quantisation import experts, linear
 
@@ -61,10 +59,9 @@ class Config(QuantizationConfig):
             return experts.method_for(layer, prefix, self.plan)
         if isinstance(layer, RadixAttention):
             return BaseKVCacheMethod(self) if self.has_kv_scales else None
-        if isinstance(layer, ParallelLMHead):  # an embedding or a draft may share its tensor
-            return (
-                None if self.tied or get_spec().speculative_algorithm else linear.method_for(layer, prefix, self.plan)
-            )
+        if isinstance(layer, ParallelLMHead):
+            shared = self.tied or get_spec().speculative_algorithm  # an embedding or a draft may take its tensor
+            return None if shared or self.plan.rounds else linear.method_for(layer, prefix or "lm_head", self.plan)
         if isinstance(layer, LinearBase):
             ours = None if prefix.endswith(READ_BY_MODELS) else linear.method_for(layer, prefix, self.plan)
             return ours or UnquantizedLinearMethod()
@@ -91,16 +88,6 @@ class Config(QuantizationConfig):
         return []
 
 
-def resolve_arguments(launch: Launch) -> None:
-    method = launch.model.quantization
-    if not method or sglang_provider.keeps("quant"):
-        return
-    if method not in NAMES:
-        raise unsupported(f"weights in the {method} format")
-    if stored := getattr(launch.model.hf_config, "quantization_config", None):
-        configs.read({"quant_method": method} | stored)
-
-
 def _register(methods: dict[str, type]) -> None:
     methods.update({name: type(Config.__name__, (Config,), {"method": name}) for name in NAMES})
 
@@ -122,6 +109,15 @@ SEAMS = (
         reason="Adds --quantization int4.",
         until="Never: this is SGLang's registry.",
         hook=lambda add: add(["int4"]),
+        serves="quant",
+    ),
+    Seam(
+        "sglang.srt.configs.model_config.logger",
+        None,
+        "register",
+        reason="SGLang warns that its own kernels for these formats are slow, though they do not run.",
+        until="A quantisation config says whether it is optimised.",
+        hook=lambda logger: logger.addFilter(lambda record: "quantization is not fully" not in str(record.msg)),
         serves="quant",
     ),
 )

@@ -1,8 +1,10 @@
 """Quantised experts."""
 
+import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sglang_xpu.formats.plan import Plan
 from sglang_xpu.formats.scheme import layout
@@ -21,6 +23,11 @@ def method_for(layer: Any, prefix: str, plan: Plan) -> "QuantisedExperts | None"
     return None if all(form == PLAIN for form, _ in layouts) else QuantisedExperts(prefix, plan, layouts)
 
 
+def _load_stacked(layer: Any, parameter: Tensor, loaded: Tensor, *args: Any, **kwargs: Any) -> None:
+    """SGLang's loader for a tensor that holds every expert does not pick this GPU's."""
+    layer.weight_loader_fused(parameter, loaded.chunk(layer.moe_ep_size)[layer.moe_ep_rank], *args, **kwargs)
+
+
 class QuantisedExperts(ExpertsMethod):
     def __init__(self, prefix: str, plan: Plan, layouts: tuple[tuple[Format, int], ...]) -> None:
         self.prefix, self.plan, self.layouts = prefix, plan, layouts
@@ -35,17 +42,23 @@ class QuantisedExperts(ExpertsMethod):
         **extra: Any,
     ) -> None:
         inner, loader = intermediate_size_per_partition, extra["weight_loader"]
+        if loader == layer.weight_loader_fused:
+            loader = functools.partial(_load_stacked, layer)
         wide = inner * (2 if layer.moe_runner_config.is_gated else 1)
-        sizes = (wide, hidden_size, hidden_size), (hidden_size, inner, inner * layer.moe_tp_size)
+        sizes = (wide, hidden_size), (hidden_size, inner)
         self.slots: list[Slot] = []
-        for name, chosen, (outputs, inputs, all_inputs) in zip(NAMES, self.layouts, sizes, strict=True):
+        for name, chosen, (outputs, inputs) in zip(NAMES, self.layouts, sizes, strict=True):
             self.slots.append(Slot(layer, name, (num_experts, outputs, inputs), chosen, params_dtype))
-            filling.attach(self.slots[-1], loader, self.prefix, all_inputs, self.plan.rounds)
+            filling.offer(self.slots[-1], loader)
             bias: Any = None
             if layer.with_bias:
                 bias = torch.nn.Parameter(torch.zeros(num_experts, outputs, dtype=params_dtype), requires_grad=False)
                 bias.weight_loader = loader
             layer.register_parameter(f"{name}_bias", bias)
+
+    def attach(self, layer: Any) -> None:
+        for slot, shards in zip(self.slots, (1, layer.moe_tp_size), strict=True):
+            filling.attach(slot, self.prefix, shards * slot.shape[-1], self.plan.rounds)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         first = layer.moe_ep_rank * layer.num_local_experts

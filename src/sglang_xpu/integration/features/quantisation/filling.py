@@ -14,10 +14,15 @@ from sglang_xpu.formats.window import Copies, Window
 from sglang_xpu.ops.quant.layout import PLAIN
 
 
-def attach(
-    slot: Slot, loader: Callable[..., None], prefix: str, all_inputs: int, rounds: bool, even: bool = True
-) -> None:
-    """`even` is whether each GPU takes at least its share of a tensor."""
+def offer(slot: Slot, loader: Callable[..., None]) -> None:
+    """Makes the codes look like a 16-bit weight to a model, which may wrap or replace their loader."""
+    _as_weight(slot.weight().codes).weight_loader = loader
+
+
+def attach(slot: Slot, prefix: str, all_inputs: int, rounds: bool, even: bool = True) -> None:
+    """Once the model is built. `even` is whether each GPU takes at least its share of a tensor."""
+    codes: Any = slot.weight().codes
+    loader = codes.weight_loader
 
     def load(parameter: Tensor, loaded: Tensor, *args: Any, **kwargs: Any) -> None:
         matrix = loaded.onto if isinstance(loaded, Window) and isinstance(loaded.onto, Matrix) else None
@@ -43,7 +48,7 @@ def attach(
                 raise misfit
             slot.put(target, source)
 
-    _as_weight(slot.weight().codes).weight_loader = load
+    codes.weight_loader = load
 
 
 def _as_weight(tensor: Any) -> Any:

@@ -43,12 +43,17 @@ class QuantisedLinear(LinearMethodBase):
         params_dtype: torch.dtype,
         **extra: Any,
     ) -> None:
-        self.sizes, head = output_partition_sizes, isinstance(layer, ParallelLMHead)
+        self.sizes = output_partition_sizes
         self.slot = Slot(layer, "weight", (sum(self.sizes), input_size_per_partition), self.layout, params_dtype)
         self.slots = (self.slot,)
-        filling.attach(self.slot, extra["weight_loader"], self.prefix, input_size, self.plan.rounds, even=not head)
-        if head:
+        filling.offer(self.slot, extra["weight_loader"])
+
+    def attach(self, layer: Any) -> None:
+        if isinstance(layer, ParallelLMHead):
+            filling.attach(self.slot, self.prefix, layer.embedding_dim, self.plan.rounds, even=False)
             self.slot.clear(slice(layer.num_org_embeddings_per_partition, None))
+        else:
+            filling.attach(self.slot, self.prefix, layer.input_size, self.plan.rounds)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         filling.finish(self.slot, self._module_at)

@@ -18,6 +18,7 @@ from sglang_xpu.formats.scheme import Refusal
 from sglang_xpu.formats.window import Window
 from sglang_xpu.integration.core.seam import Seam
 from sglang_xpu.integration.features.quantisation.config import Config
+from sglang_xpu.integration.features.quantisation.experts import QuantisedExperts
 from sglang_xpu.integration.features.quantisation.linear import QuantisedLinear
 
 logger = logging.getLogger(__name__)
@@ -39,35 +40,32 @@ def _prepare(model: Any, model_config: Any, load_config: Any, quant_config: Any 
         raise Refusal(f"--load-format {load_config.load_format.value} cannot read quantised weights. Leave it out.")
     dummy = load_config.load_format == LoadFormat.DUMMY
     for module in model.modules():
-        for slot in getattr(getattr(module, "quant_method", None), "slots", ()):
-            slot.dummy = dummy
+        if isinstance(method := getattr(module, "quant_method", None), QuantisedLinear | QuantisedExperts):
+            method.attach(module)
+            for slot in method.slots:
+                slot.dummy = dummy
+    # Gemma's later layers may read an earlier one's cache. Its checkpoints then leave out their keys and values.
+    sharing = {f"{name}.": each for name, each in model.named_modules() if getattr(each, "is_kv_shared_layer", False)}
+    for attention in sharing.values():
+        if hasattr(attention, "qkv_proj") and isinstance(method := attention.qkv_proj.quant_method, QuantisedLinear):
+            method.slot.clear(slice(method.sizes[0], None))
     # A draft borrows tensors from its target, and a model for embeddings has no head.
-    unloaded = [] if dummy or model_config.is_draft_model or not model_config.is_generation else _blank(model)
-    _excuse_shared_keys(model, unloaded)
+    whole = model_config.is_generation and not (dummy or model_config.is_draft_model)
+    unloaded = list(_blanked(model, tuple(sharing))) if whole else []
     model.load_weights = functools.partial(_load, model.load_weights, quant_config.plan, model_config.dtype, unloaded)
 
 
-def _blank(model: Any) -> list[tuple[str, Tensor]]:
+def _blanked(model: Any, optional: tuple[str, ...]) -> Tensors:
     """Marks each row of the tensors that stay in 16 bits with a NaN, which loading must replace."""
-    named = [(name, each) for name, each in model.named_parameters() if NEEDED.search(name) and not TOWERS.search(name)]
-    named = [(name, each) for name, each in named if each.is_floating_point()]
-    for _, parameter in named:
-        _marks(parameter).fill_(torch.nan)
-    return named
+    for name, parameter in model.named_parameters():
+        needed = NEEDED.search(name) and not (TOWERS.search(name) or name.startswith(optional))
+        if needed and parameter.is_floating_point():
+            _marks(parameter).fill_(torch.nan)
+            yield name, parameter
 
 
 def _marks(parameter: Tensor) -> Tensor:
     return parameter.data[..., 0] if parameter.ndim > 1 else parameter.data
-
-
-def _excuse_shared_keys(model: Any, unloaded: list[tuple[str, Tensor]]) -> None:
-    """Gemma's later layers may read an earlier one's cache. Its checkpoints then leave out their keys and values."""
-    for name, attention in model.named_modules():
-        if getattr(attention, "is_kv_shared_layer", False) and hasattr(attention, "qkv_proj"):
-            if isinstance(method := attention.qkv_proj.quant_method, QuantisedLinear):
-                method.slot.clear(slice(method.sizes[0], None))
-            for _, parameter in (found for found in unloaded if found[0].startswith(f"{name}.")):
-                _marks(parameter).zero_()
 
 
 def _load(
