@@ -5,23 +5,33 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.runtime_context import get_parallel, get_schedule
 from sglang.srt.utils import get_available_gpu_memory
 
 from sglang_xpu import device, settings
+from sglang_xpu.formats.plan import DELICATE
+from sglang_xpu.integration.core import sglang_provider
 from sglang_xpu.integration.core.seam import Seam
 from sglang_xpu.integration.features.memory.budget import GIB
 
 LEAST_CACHE = 0.25  # GiB: a few thousand tokens
+SAVED = {"fp8": 1 / 2, "int4": 1 - 4.125 / 16}  # of a 16-bit weight
 
 
 class DoesNotFit(ValueError):
-    def __init__(self, free: float, weights: float) -> None:
-        """Both are in GiB. `free` is what the card had before the weights came."""
+    def __init__(self, free: float, weights: float, roundable: float) -> None:
+        """All are in GiB. `free` is what the card had before the weights came."""
         reserve = free * (1 - get_schedule().mem_fraction_static)
         short = weights + reserve + LEAST_CACHE - free
         cards = get_parallel().tp_size * 2 ** math.ceil(math.log2(weights / max(weights - short, weights / 8)))
         ways = [
+            f"--quantization {code} rounds the weights to {weights - roundable * saved:.1f} GiB as they load."
+            for code, saved in SAVED.items()
+            if roundable * saved >= short
+        ]
+        ways += [
             f"--tp-size {cards} spreads the weights over {cards} cards.",
             f"--cpu-offload-gb {math.ceil(short)} keeps that much of them in main memory, and is much slower.",
         ]
@@ -41,17 +51,29 @@ def _free() -> float:
     return float(get_available_gpu_memory(settings.device_kind(), device.module().current_device()))
 
 
-def _construct(construct: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _roundable(model: Any, model_config: Any) -> float:
+    """The GiB of 16-bit weights that --quantization would round."""
+    if model_config.quantization or sglang_provider.keeps("quant"):
+        return 0.0
+    layers = [
+        each
+        for name, each in model.named_modules()
+        if isinstance(each, LinearBase | FusedMoE) and not DELICATE.search(name)
+    ]
+    return sum(weight.nbytes for layer in layers for weight in layer.parameters()) / GIB
+
+
+def _construct(construct: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
     free = _free()
     try:
-        return construct(*args, **kwargs)
+        return construct(model_config, *args, **kwargs)
     except RuntimeError:  # a driver that has run out does not always raise OutOfMemoryError
         # Only now: building on the meta device leaves tensors without values in SGLang's caches.
         with torch.device("meta"):
-            model = construct(*args, **kwargs)
+            model = construct(model_config, *args, **kwargs)
         weights = sum(weight.nbytes for weight in model.parameters()) / GIB
         if weights > free * get_schedule().mem_fraction_static:
-            raise DoesNotFit(free, weights) from None
+            raise DoesNotFit(free, weights, _roundable(model, model_config)) from None
         raise
 
 
@@ -61,7 +83,8 @@ def _size_cache(measure: Callable[..., int], configurator: Any, pre_model_load_m
     except ValueError:
         weights = pre_model_load_memory - _free()
         if weights + LEAST_CACHE > pre_model_load_memory * get_schedule().mem_fraction_static:
-            raise DoesNotFit(pre_model_load_memory, weights) from None
+            roundable = _roundable(configurator.model, configurator.model_config)
+            raise DoesNotFit(pre_model_load_memory, weights, roundable) from None
         raise
 
 
