@@ -7,10 +7,14 @@ TORCH = $(shell $(PYTHON) -I src/sglang_xpu/cli/_torch.py)
 TORCH_INDEX = $(shell $(PYTHON) -I src/sglang_xpu/cli/_gpus.py && echo --index-url https://download.pytorch.org/whl/xpu)
 # The tests compare SGLang's H3 with diffusers' own, which the release that SGLang pins does not have yet.
 REFERENCE := diffusers==0.43.0
+# It writes quantised checkpoints for the tests.
+AUTO_ROUND := auto-round==0.16.1
+# These want other versions of SGLang's packages, so each gets an environment of its own, on top of .venv.
+PRODUCERS := gptqmodel==7.7.0 llmcompressor==0.15.0
 # A file's tests share their engines, so they stay in one process. Each process needs about 3 GB.
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-full lint intel intel-run
+.PHONY: demo test test-full producers lint intel intel-run
 
 demo: $(READY)
 	$(BIN)/sglang-xpu demo
@@ -18,8 +22,14 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest $(PARALLEL)
 
-test-full: $(READY)
+test-full: producers
 	$(BIN)/python -m pytest $(PARALLEL) --full
+
+producers: .venv/producers/.ready
+
+.venv/producers/.ready: $(READY)
+	$(BIN)/python -m tools.producers $(@D) $(PRODUCERS)
+	touch $@
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -41,4 +51,5 @@ $(READY): Makefile pyproject.toml src/sglang_xpu/cli/setup.py src/sglang_xpu/cli
 	$(BIN)/python -m pip install --no-warn-conflicts --editable '.[dev]'
 	$(BIN)/sglang-xpu setup --diffusion
 	$(BIN)/python -m pip install --no-deps $(REFERENCE)
+	$(BIN)/python -m pip install --no-warn-conflicts $(AUTO_ROUND)
 	touch $@

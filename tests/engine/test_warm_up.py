@@ -5,7 +5,7 @@ import transformers
 
 from tests.engine import hybrid
 from tests.engine.test_dense import mixed_ranks
-from tests.harness import inside, models, moe_models, reference, serve
+from tests.harness import inside, models, moe_models, quantised, reference, serve
 
 
 def llama():
@@ -57,11 +57,26 @@ def biased_moe():
     return _plain(moe_models.biased_config())
 
 
+def int4():
+    model = models.llama(num_hidden_layers=1)
+    return model, mixed_ranks(model), {"quantization": "int4"}
+
+
+def quantised_moe():
+    """Its layers differ in format."""
+    others = {"fp8-block": "[qkv]_proj", "w8a8": "o_proj"}
+    made = quantised.compressed(
+        moe_models.qwen3_moe(num_hidden_layers=1, moe_intermediate_size=64), "w4a16-act-order", **others
+    )
+    return made.folder, {"a": models.adapter(made.twin, r=4, target_modules=["q_proj", "o_proj"])}, {}
+
+
 @pytest.mark.parametrize(
     ("build", "graphs"),
     [
         *((build, False) for build in (llama, moe, qwen3_5)),
         *(pytest.param(build, False, marks=pytest.mark.full) for build in (qwen3, gemma2, gemma3, biased_moe)),
+        *(pytest.param(build, False, marks=pytest.mark.full) for build in (int4, quantised_moe)),
         pytest.param(qwen3_5_in_16_bits, False, marks=[pytest.mark.full, pytest.mark.simulator]),
         *(pytest.param(build, True, marks=pytest.mark.full) for build in (llama, qwen3_5)),
     ],

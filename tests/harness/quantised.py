@@ -20,7 +20,8 @@ from safetensors.torch import load_file, save_file
 from sglang_xpu.formats import rounding
 from sglang_xpu.ops.quant import reference
 from sglang_xpu.ops.quant.layout import Format
-from tests.harness import models, rig
+from tests.engine import hybrid
+from tests.harness import models, moe_models, rig
 
 PROJECTION = re.compile(r"layers\.\d+\..*\b(\w+_proj|in_proj_qkv|in_proj_z)$")
 ROW_PARALLEL = ("o_proj", "down_proj", "out_proj")
@@ -83,6 +84,54 @@ def llama(**config):
     return models.llama(**SIZES | config)
 
 
+def qwen3_moe(**config):
+    return moe_models.qwen3_moe(**SIZES | {"num_experts": 4, "moe_intermediate_size": 192} | config)
+
+
+def qwen3_5(moe=False, vision=False):
+    import transformers as hf
+
+    text = hybrid._text(size=32) | SIZES | {"num_hidden_layers": 2}
+    if moe:
+        text |= {"num_experts": 4, "num_experts_per_tok": 2}
+        text |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 128}
+    if not vision:
+        return hybrid._write(
+            (hf.Qwen3_5MoeTextConfig if moe else hf.Qwen3_5TextConfig)(**text), hf.AutoModelForCausalLM, str
+        )
+    tower = hybrid.VISION | {"num_position_embeddings": 16, "deepstack_visual_indexes": [], "out_hidden_size": 128}
+    kind = hf.Qwen3_5MoeConfig if moe else hf.Qwen3_5Config
+    config = kind(text_config=text, vision_config=tower, tie_word_embeddings=False, **hybrid.IDS)
+    processor = hybrid._processor(hf.Qwen3VLProcessor, hf.Qwen3VLVideoProcessor, 16)
+    return hybrid._write(config, hf.AutoModelForImageTextToText, processor)
+
+
+def gpt_oss():
+    """As it is published, with experts in MXFP4. transformers dequantises them."""
+
+    def write(folder, twin):
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        from tests.engine import attention_models
+
+        model = attention_models.gpt_oss()
+        stored, plain = tensors(model), tensors(model)
+        for name in [name for name in stored if ".experts." in name]:
+            if name.endswith("_bias"):
+                stored[name] = plain[name] = 0.1 * torch.randn_like(stored[name])
+                continue
+            experts, inputs, outputs = stored.pop(name).shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 123, blocks.shape[:3], dtype=torch.uint8)
+            stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            plain[name] = convert_moe_packed_tensors(blocks, scales).float().cpu()
+        kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+        save(model, folder, stored, {"quant_method": "mxfp4", "modules_to_not_convert": kept})
+        save(model, twin, plain)
+
+    return made("gpt-oss", write)
+
+
 def rounded(model, code, tp_size=1, dtype=rig.DTYPE):
     """The twin of a model that is served with `quantization=code`."""
 
@@ -100,6 +149,16 @@ def rounded(model, code, tp_size=1, dtype=rig.DTYPE):
         save(model, folder, weights)
 
     return models._once((model, code, tp_size, dtype), write)
+
+
+def native_fp8(model, scheme):
+    """The same tensors as compressed-tensors', under the names and config of Qwen's and DeepSeek's fp8 files."""
+    source, block = compressed(model, scheme), SCHEMES[scheme]["weights"].get("block_structure")
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic" if block else "static", "weight_block_size": block}
+    weights = {
+        name + "_inv" * (bool(block) and name.endswith("_scale")): x for name, x in tensors(source.folder).items()
+    }
+    return Made(models._once((source, "native"), lambda folder: save(model, folder, weights, config)), source.twin)
 
 
 def compressed(model, scheme, ignore=(), also=(), **others):

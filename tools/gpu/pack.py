@@ -42,6 +42,7 @@ def main() -> None:
     with tarfile.open(RIG / "sglang.tar.xz", "w:xz", preset=3) as archive:
         for folder in (site / "sglang", *site.glob("sglang-*.dist-info")):
             archive.add(folder, folder.name, filter=_wanted)
+    subprocess.run([sys.executable, "-m", "tests.harness.quantised_producers"], cwd=RIG.parent, check=True)
     print(f"{RIG}: {sum(path.stat().st_size for path in RIG.iterdir()) / 2**20:.0f} MiB")
 
 

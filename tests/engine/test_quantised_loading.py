@@ -1,0 +1,345 @@
+"""A quantised checkpoint gives each GPU the weights that its dequantised twin gives. No token is served here."""
+
+import functools
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from tests.engine import attention_models, hybrid
+from tests.harness import EngineError, in_child, models, quantised
+from tests.harness.child import Child
+from tests.harness.quantised_loading import load
+from tests.harness.quantised_producers import BATCHES, produced
+
+pytestmark = pytest.mark.simulator
+
+full = functools.partial(pytest.param, marks=pytest.mark.full)
+
+LAYER = "model.layers.0"
+DOWN, QKV = f"{LAYER}.mlp.down_proj", f"{LAYER}.self_attn.qkv_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def loads():
+    with Child() as child:
+        yield functools.partial(child.call, load)
+
+
+def assert_same(loads, made, tp_size=1, **flags):
+    """Returns what the last GPU loaded."""
+    quantization = flags.pop("quantization", None)
+    for rank in range(tp_size):
+        ours = loads(made.folder, rank, tp_size=tp_size, quantization=quantization, **flags)
+        twin = loads(made.twin, rank, tp_size=tp_size, **flags)
+        assert ours.formats and not twin.formats
+        torch.testing.assert_close(ours.weights, twin.weights, rtol=1e-6, atol=0, check_dtype=False)
+    return ours
+
+
+def edited(made, folder, change=lambda weights: None, **fields):
+    weights = quantised.tensors(made.folder)
+    change(weights)
+    return made._replace(
+        folder=quantised.save(made.folder, folder, weights, quantised.description(made.folder) | fields)
+    )
+
+
+@pytest.mark.parametrize(
+    ("scheme", "held", "shard"),
+    [
+        ("w4a16", "int4/64", "int4/32"),
+        ("w4a16-asymmetric", "int4/64+zeros", "int4/32+zeros"),
+        ("w4a16-act-order", "int4/64+zeros+order", "int4/32+zeros+order"),
+        ("w4a16-channel", "int4", "int4"),
+        ("w4a8", "int4/64", "int4/32"),
+        ("w8a16-asymmetric", "int8/64+zeros", "int8/32+zeros"),
+        ("w8a8", "int8", "int8"),
+        ("fp8-tensor", "fp8", "fp8"),
+        ("fp8-channel", "fp8", "fp8"),
+        ("fp8-block", "fp8/64", "fp8/32"),
+    ],
+)
+def test_compressed_tensors(loads, scheme, held, shard):
+    made = quantised.compressed(quantised.qwen3_moe(), scheme, also=["lm_head"])
+    formats = assert_same(loads, made).formats
+    assert len(formats) == 5 and set(formats.values()) == {held}
+    assert assert_same(loads, made, tp_size=2).formats[f"{LAYER}.mlp.experts.w2_weight"] == shard
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "fp8-tensor"])
+def test_native_fp8(loads, scheme):
+    """With two GPUs, k and v each take half of a block's rows."""
+    assert len(assert_same(loads, quantised.native_fp8(quantised.llama(), scheme), tp_size=2).formats) == 4
+
+
+@pytest.mark.parametrize("name", [*BATCHES[0][1], *(full(name) for _, batch in BATCHES[1:] for name in batch)])
+def test_each_producer(loads, name):
+    assert "checkpoint" not in assert_same(loads, produced(name)).log
+    assert_same(loads, produced(name), tp_size=2)
+
+
+def test_parts_that_differ_share_a_layout_that_holds_them_all(loads):
+    """auto-round's config also gives the head 4 bits, but it writes 16."""
+    assert assert_same(loads, produced("auto-round, by layer")).formats == {
+        QKV: "int8/64",
+        f"{LAYER}.mlp.gate_up_proj.weight": "int4/32",
+        f"{DOWN}.weight": "int4/64",
+    }
+
+
+def test_what_a_layer_cannot_hold_is_expanded_and_named(loads):
+    """SGLang never quantises this router, and no layout has both fp8 and int4, or both 16 bits and int4."""
+    others = {"fp8-channel": "k_proj"}
+    made = quantised.compressed(quantised.qwen3_moe(), "w4a16", ignore=["2.down_proj"], also=["gate$"], **others)
+    found = assert_same(loads, made)
+    assert QKV not in found.formats and found.formats[f"{LAYER}.mlp.experts.w2_weight"] == "plain"
+    assert re.search(r"experts.0.down_proj, .* and 4 more are quantised in the checkpoint but take 16 bits", found.log)
+
+
+def _zeros(word):
+    return lambda weights: [each.fill_(word) for name, each in weights.items() if name.endswith("qzeros")]
+
+
+def _add_groups(weights):
+    for name in [name for name in weights if name.endswith("qweight")]:
+        weights[name.replace("qweight", "g_idx")] = torch.arange(8 * len(weights[name]), dtype=torch.int32) // 64
+
+
+EIGHTS = 0x88888888 - 2**32
+GPTQ = {"quant_method": "gptq"}
+LABELS = {
+    "v1": (_add_groups, GPTQ | {"checkpoint_format": "gptq"}, None),
+    "v1 with v2's zeros": (_zeros(EIGHTS), GPTQ, None),
+    "v2": (_zeros(EIGHTS), GPTQ | {"checkpoint_format": "gptq_v2"}, None),
+    "not called symmetric": (_add_groups, GPTQ | {"sym": False}, None),
+    "act-order with static groups": (_add_groups, GPTQ | {"desc_act": True}, None),
+    "for Marlin": (_add_groups, GPTQ, "gptq_marlin"),
+    "plain auto_round": (_zeros(EIGHTS), {"packing_format": "auto_round"}, None),
+}
+
+
+@pytest.mark.parametrize("label", LABELS)
+def test_symmetric_gptq_is_the_same_under_each_label(loads, label, tmp_path):
+    change, fields, flag = LABELS[label]
+    found = assert_same(loads, edited(produced("auto-round"), tmp_path, change, **fields), quantization=flag)
+    assert set(found.formats.values()) == {"int4/64"}
+
+
+def test_an_older_checkpoint_has_its_config_in_a_file_of_its_own(loads, tmp_path):
+    made = produced("awq")
+    folder = quantised.save(made.folder, tmp_path, quantised.tensors(made.folder))
+    Path(folder, "quant_config.json").write_text(json.dumps({"w_bit": 4, "q_group_size": 64, "version": "GEMM"}))
+    assert_same(loads, made._replace(folder=folder), quantization="awq")
+
+
+def test_a_wrong_label_for_asymmetric_zeros_shows(loads, tmp_path):
+    with pytest.raises(AssertionError, match="not close"):
+        assert_same(loads, edited(produced("gptq, asymmetric"), tmp_path, checkpoint_format="gptq_v2"))
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_gpt_oss(loads, tp_size):
+    found = assert_same(loads, quantised.gpt_oss(), tp_size, dtype="bfloat16")
+    assert len(found.formats) == 4 and set(found.formats.values()) == {"mxfp4/32"}
+
+
+def test_gpt_oss_s_stacked_experts_are_dealt_out(loads):
+    made = quantised.gpt_oss()
+    second, twin = loads(made.folder, 1, tp_size=2, ep_size=2, dtype="bfloat16"), loads(made.twin, dtype="bfloat16")
+    names = [name for name in twin.weights if ".experts." in name]
+    assert names and all(torch.equal(second.weights[name].bfloat16(), twin.weights[name][1:]) for name in names)
+
+
+def test_a_shard_that_is_no_multiple_of_32_is_padded(loads):
+    made = quantised.compressed(quantised.llama(), "w4a16-asymmetric")
+    assert_same(loads, made, tp_size=4)
+    assert loads(made.folder, 1, tp_size=4).formats[f"{DOWN}.weight"] == "int4/32+zeros+order"
+
+
+def test_experts_are_dealt_out_among_gpus(loads):
+    found = assert_same(loads, quantised.compressed(quantised.qwen3_moe(), "w4a16"), tp_size=2, ep_size=2)
+    assert len(found.weights[f"{LAYER}.mlp.experts.w2_weight"]) == 2 and "no place" not in found.log
+
+
+def phi3():
+    """Its projections are fused in the checkpoint."""
+    return models.tiny(transformers.Phi3Config(**attention_models.SIZES | quantised.SIZES))
+
+
+def mixtral():
+    return models.tiny(transformers.MixtralConfig(**models.SIZES, num_local_experts=2))
+
+
+def qwen3_5_moe_with_vision():
+    return quantised.qwen3_5(moe=True, vision=True)
+
+
+def padded_vocabulary():
+    return quantised.llama(vocab_size=300)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        quantised.qwen3_5,
+        *map(full, (qwen3_5_moe_with_vision, phi3, mixtral, padded_vocabulary)),
+        *map(full, (attention_models.qwen2, attention_models.deepseek, hybrid.qwen3_next)),
+    ],
+)
+def test_other_architectures(loads, build):
+    assert_same(
+        loads, quantised.compressed(build(), "w4a16-32", also=["lm_head", r"\.w\d$", "_qkvz", "_mqa"]), tp_size=2
+    )
+
+
+@pytest.mark.full
+def test_a_layer_that_reads_another_s_cache_needs_no_keys(loads):
+    made = quantised.compressed(attention_models.gemma4(), "w4a16-32")
+    assert "model.layers.2.self_attn.k_proj.weight_packed" not in quantised.tensors(made.folder)
+    assert loads(made.folder).weights["model.layers.2.self_attn.qkv_proj.weight"].isfinite().all()
+
+
+@pytest.mark.parametrize("code", ["int4", "fp8"])
+@pytest.mark.parametrize("build", [quantised.qwen3_moe, full(qwen3_5_moe_with_vision)])
+def test_rounding_leaves_routers_embeddings_the_head_and_towers_alone(loads, build, code):
+    made = quantised.Made(build(), quantised.rounded(build(), code, tp_size=2, dtype="float32"))
+    assert_same(loads, made, tp_size=2, quantization=code)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "fp8", "w4a16-act-order"])
+@pytest.mark.parametrize("build", [quantised.llama, full(quantised.qwen3_moe)])
+def test_loading_takes_little_more_memory_than_the_weights(loads, build, scheme):
+    model, rounds = build(num_hidden_layers=8), scheme in ("int4", "fp8")
+    layer = sum(2 * each.numel() for name, each in quantised.tensors(model).items() if name.startswith(f"{LAYER}."))
+    folder = model if rounds else quantised.compressed(model, scheme).folder
+    found = loads(folder, dtype="float16", quantization=scheme if rounds else None)
+    print(found.peak, found.final, layer)
+    assert found.final < found.peak <= 1.15 * found.final + layer < loads(model, dtype="float16").peak
+
+
+@pytest.mark.parametrize("scheme", ["int4", "fp8-block", "w4a16-act-order", "w8a8"])
+def test_dummy_weights_are_finite_and_keep_the_size_of_their_inputs(loads, scheme):
+    model = quantised.qwen3_moe()
+    folder, flag = (model, scheme) if scheme == "int4" else (quantised.compressed(model, scheme).folder, None)
+    found = loads(folder, quantization=flag, load_format="dummy", dtype="float16")
+    sizes = [found.weights[name].square().sum(-1).mean().sqrt() for name in found.formats]
+    assert len(sizes) == 4 and all(0.5 < size < 2 for size in sizes)
+
+
+def _drop(start):
+    return lambda weights: [weights.pop(name) for name in list(weights) if name.startswith(start)]
+
+
+def _put(name, make):
+    return lambda weights: weights.update({name: make(weights.get(name))})
+
+
+def _double(module):
+    """As if it had twice the outputs."""
+    return lambda weights: weights.update({n: x.repeat(1, 2) for n, x in weights.items() if n.startswith(module)})
+
+
+K, EXPERT = f"{LAYER}.self_attn.k_proj", f"{LAYER}.mlp.experts.2.up_proj"
+FAULTS = {
+    "no scales": (_drop(f"{K}.scales"), f"{K} is missing its scales"),
+    "no module": (_drop(K), f"{K} is missing"),
+    "no expert": (_drop(EXPERT), f"{EXPERT} is missing"),
+    "no norm": (_drop(f"{LAYER}.input_layernorm"), f"{LAYER}.input_layernorm.weight is missing"),
+    "no head": (_drop("lm_head"), "lm_head.weight is missing"),
+    "another format's tensor": (_put(f"{K}.weight_scale", lambda _: torch.ones(1)), f"{K}.weight_scale has no place"),
+    "an unknown tensor": (_put(f"{K}.smoothing", lambda _: torch.ones(1)), f"{K}.smoothing has no place"),
+    "an order": (_put(f"{K}.g_idx", lambda _: torch.arange(128) % 2), f"{K}.g_idx reorders the inputs"),
+    "other groups": (
+        _put(f"{K}.scales", lambda x: x.repeat(2, 1)),
+        rf"{K}.scales has the shape \[4, 128\].*\[2, 128\]",
+    ),
+    "another type": (_put(f"{K}.qweight", lambda x: x.short()), f"{K}.qweight is of type torch.int16"),
+    "NaN": (_put(f"{K}.scales", lambda x: x * torch.nan), f"{K}.scales holds NaN"),
+    "more rows": (_double(K), rf"{K} has the shape \[256, 128\]"),
+    "more rows in an expert": (_double(EXPERT), rf"{EXPERT} has the shape \[384, 128\]"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_faulty_tensor_is_named(loads, fault, tmp_path):
+    with pytest.raises(EngineError) as caught:
+        loads(edited(produced("auto-round, asymmetric MoE"), tmp_path, FAULTS[fault][0]).folder)
+    assert re.search(FAULTS[fault][1], str(caught.value.cause))
+
+
+def _nan(codes):
+    return codes.view(torch.uint8).index_fill(1, torch.tensor(5), 255).view(codes.dtype)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "change", "words"),
+    [
+        ("fp8-block", _put(f"{K}.weight", _nan), f"{K}.weight holds NaN"),
+        ("fp8-block", _drop(f"{K}.weight_scale"), f"{K} is missing its weight_scale"),
+        ("w4a16-act-order", _put(f"{K}.weight_g_idx", lambda x: x.flip(0)), "k_proj.* their act-orders differ"),
+        ("w4a16", _put(f"{K}.weight_zero_point", lambda _: torch.ones(8, 2)), "k_proj.weight_zero_point has no place"),
+    ],
+)
+def test_a_faulty_compressed_tensor_is_named(loads, scheme, change, words, tmp_path):
+    with pytest.raises(EngineError) as caught:
+        loads(edited(quantised.compressed(quantised.llama(), scheme), tmp_path, change).folder)
+    assert re.search(words, str(caught.value.cause))
+
+
+def test_a_module_that_the_model_lacks_is_named(loads, tmp_path):
+    def add(weights):
+        weights |= {n.replace("down_proj", "side"): x for n, x in weights.items() if n.startswith(DOWN)}
+
+    assert f"no place for the checkpoint's {LAYER}.mlp.side" in loads(edited(produced("awq"), tmp_path, add).folder).log
+
+
+def _floats(bits, form):
+    weights = {"num_bits": bits, "type": "float", "group_size": 16, "strategy": "tensor_group"}
+    groups = {"all": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": form, "config_groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt_fp4"),
+        ({"quant_method": "hqq"}, "hqq"),
+        (_floats(4, "nvfp4-pack-quantized"), "nvfp4"),
+        (GPTQ | {"bits": 3, "group_size": 128}, "3-bit"),
+        (GPTQ | {"bits": 4, "group_size": 16}, "groups of 16"),
+    ],
+)
+def test_other_formats_are_refused_before_any_weight_is_read(loads, config, words, tmp_path):
+    with pytest.raises(EngineError) as caught:
+        loads(quantised.save(quantised.llama(), tmp_path, {}, config))
+    assert re.search(f"{words}.* Use a GPTQ, AWQ", str(caught.value.cause))
+
+
+def test_the_way_out_leaves_sglang_s_own_methods():
+    def method():
+        from sglang.srt.layers.quantization import get_quantization_config
+        from sglang.srt.plugins import load_plugins
+
+        load_plugins()
+        return get_quantization_config("gptq").from_config.__module__.partition(".")[0]
+
+    assert (
+        in_child(method) == "sglang_xpu" and in_child(method, env={"SGLANG_XPU_PROVIDER": "quant=sglang"}) == "sglang"
+    )
+
+
+def test_gguf_is_refused(loads, tmp_path):
+    import gguf
+
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    with pytest.raises(EngineError) as caught:
+        loads(tmp_path / "model.gguf")
+    assert re.search("gguf.* Use a GPTQ, AWQ", str(caught.value.cause))

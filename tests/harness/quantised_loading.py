@@ -1,0 +1,81 @@
+"""SGLang's own loader and models, without an engine, as one GPU of several would run them. It runs in a child."""
+
+import dataclasses
+import functools
+import gc
+import io
+import logging
+from types import SimpleNamespace
+
+from sglang_xpu import device, integration
+from sglang_xpu.ops.quant import reference
+from tests.harness import rig
+
+
+@dataclasses.dataclass
+class Loaded:
+    weights: dict  # by parameter. A quantised one is given as the matrix that it stands for.
+    formats: dict  # by quantised parameter
+    log: str
+    peak: int  # bytes on the device
+    final: int
+
+
+_freeze = functools.cache(gc.freeze)  # or each collection would walk all of SGLang
+
+
+def load(folder, rank=0, **flags):
+    integration.activate()
+    from sglang.srt import runtime_context
+    from sglang.srt.configs.device_config import DeviceConfig
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.layers.moe.utils import initialize_moe_config
+    from sglang.srt.model_loader import loader
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import ServerArgs
+
+    load_plugins()
+    _freeze()
+    logging.getLogger("sglang_xpu").addHandler(logging.StreamHandler(log := io.StringIO()))
+    args = ServerArgs(model_path=str(folder), skip_tokenizer_init=True, **{"dtype": "float32"} | flags)
+    args.resolve_once()
+    context = runtime_context.create_context(args, role="scheduler", ranks=runtime_context.SpawnRanks(rank, gpu_id=0))
+    with runtime_context.use_context(context), context.parallel.override(**_groups(context.parallel)):
+        initialize_moe_config()
+        config, how = runtime_context.process_model_config(), LoadConfig(load_format=args.load_format)
+        gpu = device.module()
+        gc.collect()  # the last model
+        gpu.reset_peak_memory_stats()
+        before = gpu.memory_allocated()
+        with runtime_context.get_model().override(shared_experts=loader.resolve_model_shared_experts(config, how)):
+            model = loader.get_model_loader(how, config).load_model(
+                model_config=config, device_config=DeviceConfig(rig.DEVICE)
+            )
+        peak, final = gpu.max_memory_allocated() - before, gpu.memory_allocated() - before
+    return Loaded(*_read(model), log.getvalue(), peak, final)
+
+
+def _groups(parallel):
+    def group(kind):
+        size, rank = getattr(parallel, f"{kind}_size"), getattr(parallel, f"{kind}_rank")
+        return SimpleNamespace(
+            world_size=size, rank_in_group=rank, cpu_group=None, is_first_rank=True, is_last_rank=True
+        )
+
+    return {f"{kind}_group": group(kind) for kind in ("tp", "pp", "attn_tp", "attn_cp", "moe_ep", "moe_tp", "moe_dp")}
+
+
+def _read(model):
+    weights, formats = {name: each.data.cpu() for name, each in model.named_parameters()}, {}
+    for prefix, layer in model.named_modules():
+        for slot in getattr(getattr(layer, "quant_method", None), "slots", ()):
+            name, *others = (f"{prefix}.{name}" for name in slot.names)
+            held = slot.weight()._make([slot.format, weights[name], *(weights.pop(n, None) for n in others), None])
+            assert all(each.is_contiguous() for each in held[1:] if each is not None)
+            assert held.scales is None or held.scales.dtype == slot.format.scale_type(slot.dtype)
+            values = reference.values(held)
+            if held.order is not None:
+                inputs = held.order.long()[..., None, :].expand_as(values)
+                values = values.new_zeros(slot.shape).scatter_add(-1, inputs, values)
+            weights[name], formats[name] = values.float(), str(slot.format)
+    return weights, formats

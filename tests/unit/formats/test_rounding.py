@@ -1,0 +1,38 @@
+"""Rounding at load beats the usual rule, and survives rows that have nothing to scale by."""
+
+import pytest
+import torch
+
+from sglang_xpu.formats.rounding import rounded
+from sglang_xpu.ops.quant import reference
+from sglang_xpu.ops.quant.layout import Format
+
+INT4, FP8 = Format("int4", 128), Format("fp8")
+
+
+def values(weights, form, device):
+    weight = rounded(weights.to(device), form)
+    return reference.values(weight._replace(codes=weight.codes.cpu(), scales=weight.scales.cpu()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_int4_leaves_less_error_than_scaling_by_the_largest_weight(device, dtype):
+    weights = (0.02 * torch.randn(64, 512)).to(dtype)
+    groups = weights.double().view(-1, 128)
+    scales = groups.abs().amax(1, keepdim=True) / 7
+    usual = ((groups / scales).round() * scales - groups).norm()
+    assert (values(weights, INT4, device) - weights).norm() < 0.9 * usual
+
+
+def test_fp8_keeps_each_weight_within_half_a_step(device):
+    weights = (torch.randn(16, 256) * torch.logspace(-4, 2, 16)[:, None]).bfloat16()
+    error = (values(weights, FP8, device) - weights).abs()
+    assert (error <= weights.double().abs() / 16 + weights.double().abs().amax(1, keepdim=True) / 448 / 1024).all()
+
+
+@pytest.mark.parametrize("form", [INT4, FP8], ids=str)
+def test_zeros_and_extremes_stay_finite(device, form):
+    weights = torch.zeros(4, 128, dtype=torch.float16)
+    weights[1], weights[2, 0], weights[3, :2] = 6e-8, 65504, torch.tensor([-65504, 65504])
+    found = values(weights, form, device)
+    assert found.isfinite().all() and not found[0].any() and (found - weights).abs().max() <= 65504 / 8
