@@ -8,6 +8,7 @@ import functools
 import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import _pop_mode_temporarily
@@ -42,7 +43,8 @@ def _compiled(function: Callable[..., Any], options: dict[str, Any]) -> Callable
     def call(*args: Any, **kwargs: Any) -> Any:
         on_device = _any_on_device(args, kwargs)
         if traced is not None and not on_device:
-            with _pop_mode_temporarily():  # Dynamo cannot trace the simulation
+            # Dynamo cannot trace the simulation, and torch 2.15 would ask its own build for the card's stream.
+            with _pop_mode_temporarily(), mock.patch("torch.accelerator.is_available", lambda: False):
                 return traced(*args, **kwargs)
         if inductor and on_device and _would_run_ocloc():
             name = f"{function.__module__}.{function.__qualname__}" if hasattr(function, "__qualname__") else function
