@@ -8,12 +8,13 @@ from sglang_xpu.bench.serving import NO_LORA, Setup
 from sglang_xpu.bench.shapes import QWEN3_MOE
 
 MODEL, LAYERS = QWEN3_MOE, 6
+THEIRS = "experts=sglang"  # in every row, so that they differ only in LoRA
 SETUPS = [
-    Setup(NO_LORA, "eager"),
-    Setup("xpu", "eager"),
-    Setup("csgmv", "eager", providers="expert_lora=sglang"),
-    Setup(NO_LORA, "graph"),
-    Setup("xpu", "graph"),
+    Setup(NO_LORA, "eager", providers=THEIRS),
+    Setup("xpu", "eager", providers=THEIRS),
+    Setup("csgmv", "eager", providers=f"{THEIRS},expert_lora=sglang"),
+    Setup(NO_LORA, "graph", providers=THEIRS),
+    Setup("xpu", "graph", providers=THEIRS),
 ]
 
 

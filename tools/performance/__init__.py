@@ -3,16 +3,32 @@
 from pathlib import Path
 
 from tools import marks
-from tools.performance import attention, diffusion, gdn, lora, memory, moe, ops, perplexity, sampling, start
+from tools.performance import (
+    attention,
+    diffusion,
+    gdn,
+    lora,
+    memory,
+    moe,
+    ops,
+    perplexity,
+    quant,
+    sampling,
+    start,
+    whole_token,
+)
 
 ROOT = Path(__file__).parents[2]
 
 
 def pages() -> dict[Path, str]:
     """What each file should hold."""
-    parts = attention, lora, moe, gdn, diffusion, ops, start
+    parts = whole_token, attention, quant, lora, moe, gdn, diffusion, ops, start
     every = {name: text for part in parts for name, text in part.blocks().items()}
-    blocks = {ROOT / "README.md": {"headline": lora.headline()}, ROOT / "docs/performance.md": every}
+    blocks = {
+        ROOT / "README.md": {"tokens": whole_token.headline(), "headline": lora.headline()},
+        ROOT / "docs/performance.md": every,
+    }
     blocks[ROOT / "docs/sampling.md"] = sampling.blocks()
     blocks[ROOT / "docs/memory.md"] = memory.blocks()
     blocks[ROOT / "docs/rounding.md"] = perplexity.blocks()
