@@ -27,19 +27,19 @@ INTEL_ROW = {"OUTPUTS": 2, "SPANS": 64, "num_warps": 4, "warp_size": 16}
 INTEL_TILE = {"OUTPUTS": 64, "COLUMNS": 128, "num_warps": 8, "num_stages": 2, "grf_mode": "256"}
 
 
-def _tile_table(name: str, outputs: int, columns: int, fill: int) -> Tiles:
-    """The numbers are NVIDIA's. FILL is how many programs keep one core busy."""
-    cuda = {"OUTPUTS": outputs, "COLUMNS": columns, "num_warps": 4, "num_stages": 3, "FILL": fill}
-    return Tiles(f"quant:{name}", INTEL_TILE | {"FILL": 4}, TILE_SPACE | {"FILL": (1, 2, 4, 8)}, cuda=cuda)
+def _tile_tables(kind: str, *cuda: tuple[int, int, int]) -> dict[int, Tiles]:
+    """By the rows of a tile. Each of `cuda` gives OUTPUTS, COLUMNS, and FILL: how many programs keep one core busy."""
+    tables = {}
+    for rows, (outputs, columns, fill) in zip((16, 32, 64), cuda, strict=True):
+        intel = INTEL_TILE | {"FILL": 4, "num_warps": 16 if rows == 64 else 8}
+        nvidia = {"OUTPUTS": outputs, "COLUMNS": columns, "num_warps": 4, "num_stages": 3, "FILL": fill}
+        tables[rows] = Tiles(f"quant:{kind}:{rows}", intel, TILE_SPACE | {"FILL": (1, 2, 4, 8)}, cuda=nvidia)
+    return tables
 
 
 ROW = Tiles("quant:row", INTEL_ROW, ROW_SPACE, cuda={"OUTPUTS": 8, "SPANS": 128})
-# By the rows of a tile.
-OF_NIBBLES = {rows: _tile_table(f"nibbles:{rows}", 128, 256 if rows == 16 else 128, 2) for rows in (16, 32, 64)}
-OF_BYTES = {
-    16: _tile_table("bytes:16", 64, 256, 3),
-    **{rows: _tile_table(f"bytes:{rows}", 128, 256, 2) for rows in (32, 64)},
-}
+OF_NIBBLES = _tile_tables("nibbles", (128, 256, 2), (128, 128, 2), (128, 128, 2))
+OF_BYTES = _tile_tables("bytes", (64, 256, 3), (128, 256, 2), (128, 256, 2))
 MERGE = Tiles("quant:merge", {"ELEMENTS": 512, "num_warps": 4})
 UNPACK = Tiles("quant:unpack", {"OUTPUTS": 16, "COLUMNS": 256, "num_warps": 8}, cuda={"OUTPUTS": 32, "num_warps": 4})
 
