@@ -7,6 +7,7 @@ import torch
 
 from sglang_xpu.cli.demo.rounding import round_weights
 from tests.engine import expert_models, hybrid
+from tests.engine.test_attention import bound
 from tests.harness import DTYPE, TOLERANCE, models, moe_models, quantised, reference, serve
 from tests.unit.adapters.samples import REFUSED
 
@@ -107,6 +108,16 @@ def test_all_linear_on_other_architectures(build, scheme, options):
         assert_right(engine, [*adapters, None], twin)
     assert any(op.startswith("quant.") for op in ran.ops) and bool(ran.replays) == options.get("graphs", False)
     assert ("expert_lora.add" in ran.ops) == ("experts" in adapters)
+
+
+@pytest.mark.parametrize("options", [full({"graphs": True}), two_gpus({"tp_size": 2})], ids=str)
+def test_gpt_oss_as_it_is_published(options):
+    made = quantised.gpt_oss()
+    adapters = {"a": moe_models.fused(made.twin, modules=models.LINEAR[:4], r=4, std=0.1)}
+    with serve(made.folder, adapters=adapters, dtype="bfloat16", **POOL, **options) as engine:
+        with engine.recording() as ran:
+            assert_right(engine, ["a", None], made.twin, bound(made.twin, "bfloat16"))
+        assert {"experts", "expert_lora.add"} <= set(ran.ops) and bool(ran.replays) == options.get("graphs", False)
 
 
 @pytest.mark.parametrize("code", ["int4", "fp8"])
