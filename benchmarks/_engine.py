@@ -9,9 +9,9 @@ from pathlib import Path
 
 
 class Engine:
-    """Creating one starts it, and returns at once."""
+    """Creating one starts it, and returns at once. Without options, it imports SGLang and waits to be sent them."""
 
-    def __init__(self, options, checkout=None, **variables):
+    def __init__(self, options=None, checkout=None, **variables):
         environment = os.environ | variables
         if checkout:
             here, path = str(Path(__file__).parents[1]), environment["PYTHONPATH"]
@@ -20,7 +20,8 @@ class Engine:
         self.process = subprocess.Popen(
             command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
-        self.submit(**options)
+        if options:
+            self.submit(**options)
 
     def submit(self, **request):
         """Queues `generate(**request)`."""

@@ -14,17 +14,17 @@ from benchmarks._engine import Engine
 from sglang_xpu.bench import checkpoints, shapes
 
 SHORT, LONG, NEW, WAVES = 1024, 32768, 64, 5
-# Five engines share the GPU, so the cache is set by hand. No flag here changes which kernels run.
+# Four engines share the GPU, so the cache is set by hand. No flag here changes which kernels run.
 SHARED = {"load_format": "dummy", "skip_tokenizer_init": True, "grammar_backend": "none", "mem_fraction_static": 0.98}
 SHARED |= {"chunked_prefill_size": 2048, "max_running_requests": 4, "cuda_graph_backend_prefill": "disabled"}
 SHARED |= {"json_model_override_args": '{"tie_word_embeddings": true}'}  # 1 GiB less, and the same work for a token
 SETUPS = (  # who, mode, flags, contexts
     ("ours", "default", {}, (SHORT, LONG)),
-    ("ours", "int4", {"quantization": "int4"}, (SHORT,)),
     ("ours", "eager", {"cuda_graph_backend_decode": "disabled"}, (SHORT,)),
     ("peer", "default", {}, (SHORT,)),
     ("peer", "graph", {"cuda_graph_backend_decode": "full"}, (SHORT, LONG)),
 )
+INT4 = "ours", "int4", {"quantization": "int4"}, (SHORT,)
 
 
 def request(context, new):
@@ -40,15 +40,10 @@ def token_ms(engine, context):
     return (engine.answer()["seconds"] - short) / NEW * 1e3
 
 
-def rows(folder, peer):
-    model = checkpoints.write_model(folder / "model", shapes.LLAMA_8B, layers=32, context=131072)
-    engines = []
-    for who, _, flags, contexts in SETUPS:
-        options = (
-            SHARED | flags | {"model_path": str(model), "max_total_tokens": sum(contexts) + 512, "log_level": "info"}
-        )
-        engines.append(Engine(options, peer if who == "peer" else None))
-    measures = [(engine, who, mode, n) for engine, (who, mode, _, ns) in zip(engines, SETUPS, strict=True) for n in ns]
+def timed(model, engines, setups):
+    for engine, (_, _, flags, contexts) in zip(engines, setups, strict=True):
+        engine.submit(**SHARED, **flags, model_path=str(model), max_total_tokens=sum(contexts) + 512, log_level="info")
+    measures = [(engine, who, mode, n) for engine, (who, mode, _, ns) in zip(engines, setups, strict=True) for n in ns]
     try:
         for engine, _, _, context in measures:  # a long prompt fills the pipe, so all engines must be starting by now
             engine.submit(**request(context, 8))
@@ -61,6 +56,16 @@ def rows(folder, peer):
     for (_, who, mode, context), times in zip(measures, zip(*waves, strict=True), strict=True):
         spread = {"token_ms": statistics.median(times), "least_ms": min(times), "most_ms": max(times)}
         yield {"who": who, "mode": mode, "context": context} | spread
+
+
+def rows(folder, peer):
+    """A fifth engine would not fit beside the others, so the int4 one comes after them."""
+    model = checkpoints.write_model(folder / "model", shapes.LLAMA_8B, layers=32, context=131072)
+    engines, last = [Engine(checkout=peer if who == "peer" else None) for who, *_ in SETUPS], Engine()
+    yield from timed(model, engines, SETUPS)
+    for engine in engines:
+        engine.process.wait()
+    yield from timed(model, [last], [INT4])
 
 
 if __name__ == "__main__":
