@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from sglang_xpu import device as devices
+from sglang_xpu import ops
 from sglang_xpu.ops.core import invariance, launch
 from sglang_xpu.ops.core.cases import FLOATS, Maker
+from sglang_xpu.ops.core.compare import compare
 from sglang_xpu.ops.core.comparison import TOLERANCE, distance
 from sglang_xpu.ops.experts import cases as expert_cases
 from sglang_xpu.ops.experts.kernels.dispatch import experts
@@ -40,6 +42,15 @@ def every_code(code, dtype, device):
 def test_every_code_is_decoded_exactly(code, dtype, unpack, device):
     weight, numbers = every_code(code, dtype, device)
     assert torch.equal(unpack(weight, dtype).cpu(), numbers)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("form", [Format("fp8", 64), Format("fp8"), Format("int4", 64), Format("int8")], ids=str)
+def test_the_self_check_of_quantised_experts_leaves_room_for_16_bit_rounding(form, dtype, device):
+    """Otherwise it would reject right kernels for some models."""
+    op, layer = ops.declared()["experts"], ExpertLayer(dtype, 8, 2, 128, 192, formats=(form, form), adapted=True)
+    largest = [case for case in op.checked(layer) if case.label.startswith("tokens=145 ")]
+    assert len(largest) == 2 and all(compare(op, case, op.triton, device) < 0.9 for case in largest)
 
 
 def test_a_large_layer_is_unpacked_a_slab_at_a_time(device, monkeypatch):

@@ -14,7 +14,7 @@ from sglang_xpu.ops.experts.kernels.plans import BLOCKS
 from sglang_xpu.ops.experts.layout import Hooks, Nonlinearity
 from sglang_xpu.ops.experts.spec import ExpertLayer
 from sglang_xpu.ops.moe.cases import random_routes
-from sglang_xpu.ops.quant.cases import random_weight, smaller
+from sglang_xpu.ops.quant.cases import near_one, random_weight, smaller
 from sglang_xpu.ops.quant.layout import Format, Weight
 
 
@@ -34,7 +34,7 @@ def build(make: Maker, layer: ExpertLayer, tokens: int, hooked: bool = False, st
     return {
         "x": make.normal(tokens, layer.hidden),
         "routes": random_routes(make, tokens, layer.top_k, layer.experts, strays),
-        "weights": make.normal(tokens, layer.top_k, dtype=torch.float32),
+        "weights": near_one(make.normal(tokens, layer.top_k, dtype=torch.float32)),
         "gate_up": gate_up,
         "down": down,
         "function": layer.function,

@@ -16,11 +16,20 @@ from sglang_xpu.ops.quant.kernels.plans import UNPACKED
 from sglang_xpu.ops.quant.layout import NIBBLES, Format, Weight
 from sglang_xpu.ops.quant.spec import Product
 
-SPREAD = {"int4": 5.0, "int8": 75.0, "fp8": 100.0, "mxfp4": 3.0}  # of random codes' values
+SPREAD = {"int4": 5.0, "int8": 75.0, "fp8": 190.0, "mxfp4": 3.0}  # of random codes' values
+
+
+def near_one(normal: Tensor, steps: int = 4) -> Tensor:
+    """In place: one of so many sizes from 1 to below 2, of either sign. Times a code, that is exact in 16 bits.
+
+    Otherwise right arithmetic can miss the tolerance: the weights round, and a few large factors magnify that.
+    """
+    sizes = (normal.abs() * steps).floor() % steps / steps + 1
+    return normal.copy_(sizes.copysign(normal))
 
 
 def random_weight(make: Maker, form: Format, *shape: int, bias: bool = False, inputs: int = 0) -> Weight:
-    """Every code is as likely as any other, and a product with unit inputs is about 1."""
+    """A product with unit inputs is about 1."""
     *outer, outputs, columns = shape
     extras: dict[str, Any] = {"bias": make.normal(*outer, outputs) if bias else None}
     if form.ordered:
@@ -31,12 +40,14 @@ def random_weight(make: Maker, form: Format, *shape: int, bias: bool = False, in
     whole = torch.int8 if form.code == "int8" else torch.uint8
     codes = make.integers(whole, *outer, outputs, columns // 2 if form.code in NIBBLES else columns)
     if form.code == "fp8":
+        codes |= 0x60  # from 32 up, or a few weights would make the whole of each sum
         codes -= ((codes & 127) == 127).to(whole)  # NaN
     groups, scale = (*outer, cdiv(columns, form.group or columns), outputs), columns**-0.5 / SPREAD[form.code]
     if form.code == "mxfp4":
         scales = make.integers(torch.uint8, *groups).remainder_(3).add_(126 + round(math.log2(scale)))
     else:
-        scales = make.normal(*groups, dtype=form.scale_type(make.dtype), std=scale)
+        scales = make.normal(*groups, dtype=form.scale_type(make.dtype))
+        scales = near_one(scales, steps=1 if form.code == "int8" else 4).mul_(2.0 ** math.floor(math.log2(scale)))
     if form.zeros:
         extras["zeros"] = make.integers(torch.int8, *groups).bitwise_and_(15 if form.code == "int4" else -1)
     return Weight(form, codes, scales, **extras)
