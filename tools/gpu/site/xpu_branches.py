@@ -53,8 +53,10 @@ def answer_by_caller(device):
 
 
 def no_cuda_kernels(fused_op):
-    """An XPU meets none of their requirements, so each op takes its forward_xpu."""
-    fused_op.BaseFusedOp._auto_backend_candidates = lambda self: ()
+    """An XPU meets none of their requirements, so an op takes its forward_xpu, unless it has a kernel with none."""
+    fused_op.BaseFusedOp._auto_backend_candidates = lambda self: tuple(
+        backend for backend in self.priority if self.capabilities.get(backend) == frozenset()
+    )
 
 
 def xpu_defaults(platform_hook):
