@@ -34,7 +34,7 @@ def build(make: Maker, layer: ExpertLayer, tokens: int, hooked: bool = False, st
     return {
         "x": make.normal(tokens, layer.hidden),
         "routes": random_routes(make, tokens, layer.top_k, layer.experts, strays),
-        "weights": near_one(make.normal(tokens, layer.top_k, dtype=torch.float32)),
+        "weights": near_one(make.normal(tokens, layer.top_k, dtype=torch.float32)).abs_(),  # or sums would cancel
         "gate_up": gate_up,
         "down": down,
         "function": layer.function,
