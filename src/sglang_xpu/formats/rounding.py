@@ -17,7 +17,7 @@ def rounded(values: Tensor, form: Format) -> Weight:
 
 
 def _fp8(values: Tensor, form: Format) -> Weight:
-    scales = values.abs().amax(1, keepdim=True) / LARGEST_FP8
+    scales = _over(values.abs().amax(1, keepdim=True), LARGEST_FP8)
     codes = _divided(values, scales).clamp_(-LARGEST_FP8, LARGEST_FP8).to(torch.float8_e4m3fn)
     return Weight(form, codes.view(torch.uint8), scales.T)
 
@@ -28,7 +28,7 @@ def _int4(values: Tensor, form: Format) -> Weight:
     peak = groups.gather(2, groups.abs().argmax(2, keepdim=True))
     best, most = peak, torch.full_like(peak, -1)
     for code in PEAKS:
-        codes = _nearest(groups, peak / code)
+        codes = _nearest(groups, _over(peak, code))
         overlap = (codes * groups).sum(2, keepdim=True)
         scales = _divided(overlap, codes.square_().sum(2, keepdim=True))
         explained = overlap * scales  # the error is the sum of the squared weights, less this
@@ -40,6 +40,11 @@ def _int4(values: Tensor, form: Format) -> Weight:
 
 def _nearest(groups: Tensor, scales: Tensor) -> Tensor:
     return _divided(groups, scales).round_().clamp_(-8, 7)
+
+
+def _over(values: Tensor, number: float) -> Tensor:
+    """Given a plain number, a GPU multiplies by its reciprocal. Ties would then round otherwise than on the CPU."""
+    return values / torch.full_like(values, number)
 
 
 def _divided(values: Tensor, by: Tensor) -> Tensor:
