@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "providers": BASE | {"ops"},
     "integration": BASE | {"ops", "adapters", "formats", "providers", "SGLang"},
     "bench": BASE | {"ops", "providers", "integration"},
-    "cli": BASE | {"ops", "adapters", "providers", "integration", "bench", "simulator"},
+    "cli": BASE | {"ops", "adapters", "formats", "providers", "integration", "bench", "simulator"},
 }
 
 
