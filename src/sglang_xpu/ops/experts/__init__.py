@@ -16,5 +16,6 @@ OPS = (
         checked=cases.checked,
         work=cases.work,
         timed=cases.timed,
+        comparison=cases.by_token,
     ),
 )

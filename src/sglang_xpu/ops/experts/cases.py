@@ -1,12 +1,14 @@
 """Inputs for the experts."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sglang_xpu.ops.core.cases import FLOATS, Case, Maker
+from sglang_xpu.ops.core.comparison import elementwise
 from sglang_xpu.ops.core.op import Work
 from sglang_xpu.ops.core.spec import BF16, FP16, FP32
 from sglang_xpu.ops.core.tiles import cdiv
@@ -80,6 +82,14 @@ def checked(spec: ExpertLayer) -> list[Case]:
         layer = dataclasses.replace(layer, columns=(smaller(spec.columns[0]), smaller(spec.columns[1])))
     pairs = 1, max(spec.top_k, experts) + 1, BLOCKS[16] * experts + 1, BLOCKS[64] * experts + 1
     return [_case(layer, cdiv(count, spec.top_k), hooked) for hooked in {False, spec.adapted} for count in pairs]
+
+
+def by_token(got: Sequence[Tensor], want: Sequence[Tensor], dtype: torch.dtype) -> float:
+    """Gates make some tokens' results several times the size of others', so each is held to its own typical size."""
+    if (got[0].shape, got[0].dtype) == (want[0].shape, want[0].dtype):
+        size = want[0].float().square().mean(1, keepdim=True).sqrt()
+        got, want = ([result / size.where(size > 0, 1), *others] for result, *others in (got, want))
+    return elementwise(got, want, dtype)
 
 
 def timed(spec: ExpertLayer) -> list[Case]:
