@@ -57,7 +57,7 @@ def test_a_configuration_gives_one_gpu_s_sizes():
 def test_the_examples_are_what_sglang_builds(shape, tmp_path):
     model = checkpoints.write_model(tmp_path / "model", shape, layers=2)
     specs = unloaded(model, 64 if shape.name == LLAMA_1B else 16, moe_runner_backend="triton")
-    by_default = unloaded(model) if shape.experts else specs
+    by_default = unloaded(model, 16) if shape.experts else specs
     assert examples_in_16_bits(shape.name) <= {*specs, *by_default}
     assert shapes.nearest(shape.name, specs) == shapes.nearest(shape.name, by_default) == shape
 
