@@ -3,7 +3,6 @@
 import functools
 
 import pytest
-import torch
 
 from sglang_xpu import integration
 from sglang_xpu.ops.core.spec import of_kind
@@ -25,12 +24,6 @@ def tolerance(options):
     return 0.04 if options.get("dtype") == "bfloat16" else TOLERANCE
 
 
-def _multiply_into_another_type():
-    """Nemotron-H's router asks this of torch.mm. torch has it for an XPU, but not for the CPU that simulates one."""
-    if not ON_GPU:
-        torch.mm = lambda a, b, out_dtype=None: (a.float() @ b.float()).to(out_dtype or a.dtype)
-
-
 def _mistake(function, scheduler):
     for module in scheduler.tp_worker.model_runner.model.modules():
         if hasattr(module, "moe_runner_config"):
@@ -41,9 +34,7 @@ def _mistake(function, scheduler):
     ("build", "options", "function", "mistake"),
     [
         full(tiny.gemma4, {}, Nonlinearity("gelu_tanh"), Nonlinearity("relu2" if ON_GPU else "gelu"), id="Gemma 4"),
-        full(
-            tiny.nemotron, {"setup": _multiply_into_another_type}, RELU2, RELU2._replace(name="silu"), id="Nemotron-H"
-        ),
+        full(tiny.nemotron, {}, RELU2, RELU2._replace(name="silu"), id="Nemotron-H"),
         full(tiny.gpt_oss, BF16, CLAMPED, CLAMPED._replace(limit=0.0), id="gpt-oss"),
         full(tiny.llama4, {}, SILU, Nonlinearity("relu2"), id="Llama 4"),
         pytest.param(tiny.glm4, {"disable_shared_experts_fusion": True}, SILU, Nonlinearity("relu2"), id="GLM-4"),

@@ -5,24 +5,6 @@ import pytest
 from tests.harness import in_child
 
 
-def _route(device):
-    import torch
-    from sglang.srt.layers.moe import topk
-
-    hidden, logits, bias = (torch.randn(shape).to(device) for shape in ((5, 4), (5, 24), (24,)))
-    for renormalize, scale in (True, 2.5), (False, None):
-        options = {"correction_bias": bias, "scoring_func": "sigmoid"}
-        scaling = {"routed_scaling_factor": scale, "apply_routed_scaling_factor_on_output": True}
-        weights, routes = topk.fused_topk(hidden, logits, 3, renormalize, **options, **scaling)
-        right, right_routes = topk.fused_topk_torch_native(hidden, logits, 3, renormalize, **options)
-        torch.testing.assert_close(
-            torch.zeros_like(logits).scatter(1, routes.long(), weights).cpu(),
-            torch.zeros_like(logits).scatter(1, right_routes, right * (scale or 1)).cpu(),
-        )
-    with pytest.raises(NotImplementedError, match="--disable-shared-experts-fusion"):
-        topk.fused_topk(hidden, logits, 3, True, scoring_func="sigmoid", num_fused_shared_experts=1)
-
-
 def _align(device):
     import torch
     from sglang.srt.lora import lora_moe_runners
@@ -60,9 +42,8 @@ def _parse():
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("check", [_route, _align], ids=["sigmoid routing", "the align and the token map"])
-def test_we_answer_as_sglang_does(check, device):
-    in_child(check, device)
+def test_the_align_and_the_token_map_answer_as_sglang_s_do(device):
+    in_child(_align, device)
 
 
 def test_the_router_is_a_choice_of_lora_target():

@@ -10,7 +10,8 @@ from sglang_xpu.bench.tuner import Tuner
 from sglang_xpu.ops.activation.spec import Activation
 from sglang_xpu.ops.core.spec import LLAMA_1B, QWEN3_5, of_kind
 from sglang_xpu.ops.experts.spec import ExpertLayer
-from sglang_xpu.ops.moe.spec import Router
+from sglang_xpu.ops.moe.layout import Rule
+from sglang_xpu.ops.moe.spec import Selector
 from sglang_xpu.ops.quant.layout import PLAIN
 from sglang_xpu.ops.quant.spec import Product
 from sglang_xpu.ops.rope.spec import Rope
@@ -79,8 +80,8 @@ def test_tune_covers_the_fused_head_norm_of_qwen3_moe(tmp_path):
 
 
 def test_a_biased_router_is_checked_as_it_runs():
-    routers = of_kind(Router, unloaded(models.tiny(moe_models.biased_config())))
-    assert {router.score for router in routers} == {"sigmoid+bias"}
+    routers = of_kind(Selector, unloaded(models.tiny(moe_models.biased_config())))
+    assert {(router.rule, router.bias) for router in routers} == {(Rule("sigmoid"), torch.float32)}
 
 
 @pytest.mark.simulator

@@ -1,4 +1,4 @@
-"""The int4 ops that torch has only for an XPU, with the limits of torch's checks and of oneDNN."""
+"""The products that torch has for an XPU and not for a CPU, with the limits of torch's checks and of oneDNN."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +32,17 @@ def _product(x: Tensor, words: Tensor, group: int, scales: Tensor, zeros: Tensor
     return (x.float() @ weights.flatten(1).float().T).to(x.dtype)
 
 
+def _into_another_type(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def multiply(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+        if out_dtype in (None, a.dtype):
+            return product(a, b, **options)
+        if a.dtype != b.dtype or a.dtype not in (torch.float16, torch.bfloat16) or out_dtype != torch.float32:
+            raise RuntimeError("out_dtype must be the inputs' type, or float32 for inputs of one 16-bit type.")
+        return product(a.float(), b.float(), **options)
+
+    return multiply
+
+
 IMITATIONS: dict[Any, Callable[..., Tensor]] = {
     spelling: imitation
     for name, imitation in (
@@ -39,4 +50,4 @@ IMITATIONS: dict[Any, Callable[..., Tensor]] = {
         ("_weight_int4pack_mm_with_scales_and_zeros", _product),
     )
     for spelling in (getattr(torch, name), getattr(torch.ops.aten, name), getattr(torch.ops.aten, name).default)
-}
+} | {product: _into_another_type(product) for product in (torch.mm, torch.bmm)}

@@ -10,6 +10,7 @@ from sglang_xpu.ops.core.cases import Maker, case
 from sglang_xpu.ops.core.compare import compare
 from sglang_xpu.ops.core.comparison import TOLERANCE, distance
 from sglang_xpu.ops.core.launch import intercept
+from sglang_xpu.ops.moe.layout import Rule
 
 both = pytest.mark.parametrize("provider", ["triton", "torch"])
 ADD = ops.declared()["expert_lora.add"]
@@ -37,6 +38,39 @@ def test_rows_that_are_not_finite_still_name_distinct_experts(provider, device, 
     assert all(len(set(row) & set(range(5))) == 4 for row in routes)
     assert routes[3] == [0, 1, 2, 3]
     assert weights[3].sum() == pytest.approx(1)
+
+
+def select(provider, device, logits, top_k, rule, bias=None):
+    weights = torch.empty(len(logits), top_k, device=device)
+    routes, bias = torch.empty_like(weights, dtype=torch.int32), bias if bias is None else bias.to(device)
+    getattr(ops.declared()["moe.select"], provider)(logits.to(device), weights, routes, rule, bias, 1.0, 1.0)
+    return routes.tolist()
+
+
+@both
+def test_a_group_is_as_good_as_its_best_expert_or_with_a_bias_its_best_two(provider, device):
+    logits = torch.tensor([[-9.0, 3, -8, 1, 2, -9, 0, 0, 0], [0, 0, 0, 1, 1, 0, 0, 1, 1]])
+    rule = Rule("sigmoid", groups=3, kept=1)
+    assert select(provider, device, logits, 2, rule) == [[1, 2], [3, 4]]
+    assert select(provider, device, logits, 2, rule, torch.zeros(9)) == [[4, 3], [3, 4]]
+
+
+@both
+@pytest.mark.parametrize("bias", [None, torch.zeros(9)])
+def test_grouped_rows_that_are_not_finite_still_name_distinct_experts(provider, device, bias):
+    logits = torch.tensor([[torch.nan] * 9, [-torch.inf] * 9, [torch.inf, torch.nan, 0] * 3])
+    routes = select(provider, device, logits, 6, Rule("sigmoid", groups=3, kept=2), bias)
+    assert all(len(set(row) & set(range(9))) == 6 for row in routes)
+
+
+@both
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [(Rule(groups=4), "4 equal groups of 6"), (Rule(groups=3), "3 of 2 experts"), (Rule("tanh"), "by 'tanh'")],
+)
+def test_a_router_that_cannot_be_is_refused(provider, device, rule, words):
+    with pytest.raises(ValueError, match=words):
+        select(provider, device, torch.zeros(1, 6), 3, rule)
 
 
 @pytest.mark.parametrize(

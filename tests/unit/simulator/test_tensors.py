@@ -157,3 +157,12 @@ def test_a_scripted_function_keeps_the_device():
         return x + x
 
     assert doubled(ones()).device == FIRST
+
+
+@pytest.mark.parametrize(("product", "shape"), [(torch.mm, (1, 1)), (torch.bmm, (1, 1, 1))])
+def test_a_product_of_16_bits_can_be_kept_in_float32(product, shape):
+    x = torch.full(shape, 255.0, dtype=torch.bfloat16, device="xpu")
+    wide = product(x, x, out_dtype=torch.float32)
+    assert (wide.item(), wide.device) == (255 * 255, FIRST) and product(x, x).item() != 255 * 255
+    with pytest.raises(RuntimeError, match="out_dtype"):
+        product(x, x, out_dtype=torch.float16)

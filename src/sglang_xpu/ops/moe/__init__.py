@@ -1,9 +1,9 @@
-"""What SGLang's Triton expert runner needs around it: routing, the block align and the sum over a token's experts."""
+"""Routing, and what SGLang's Triton expert runner needs besides: the block align and the sum over a token's experts."""
 
 from sglang_xpu.ops.core.op import Op
 from sglang_xpu.ops.moe import cases, fallback, reference
 from sglang_xpu.ops.moe.kernels import choices, grouping
-from sglang_xpu.ops.moe.spec import Experts, Router
+from sglang_xpu.ops.moe.spec import Experts, Router, Selector
 
 OPS = (
     Op(
@@ -16,6 +16,17 @@ OPS = (
         checked=cases.route_checked,
         work=cases.route_work,
         timed=cases.route_timed,
+    ),
+    Op(
+        "moe.select",
+        reference.select,
+        fallback.select,
+        choices.select,
+        spec=Selector,
+        edges=cases.SELECT_EDGES,
+        checked=cases.select_checked,
+        work=cases.route_work,
+        timed=cases.select_timed,
     ),
     Op(
         "moe.align",

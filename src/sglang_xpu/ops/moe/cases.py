@@ -8,9 +8,11 @@ from torch import Tensor
 
 from sglang_xpu.ops.core.cases import FLOATS, Case, Maker, case
 from sglang_xpu.ops.core.op import Work
+from sglang_xpu.ops.core.spec import BF16, FP32
 from sglang_xpu.ops.core.tiles import cdiv
 from sglang_xpu.ops.moe.kernels.grouping import ONE_LAUNCH
-from sglang_xpu.ops.moe.spec import Experts, Router
+from sglang_xpu.ops.moe.layout import Rule
+from sglang_xpu.ops.moe.spec import Experts, Router, Selector
 
 
 def random_routes(make: Maker, tokens: int, top_k: int, experts: int, strays: bool = False) -> Tensor:
@@ -36,6 +38,22 @@ def _route(
     }
 
 
+def _select(
+    make: Maker, tokens: int, top_k: int, experts: int, bias: torch.dtype | None = None, **rule: Any
+) -> dict[str, Any]:
+    """The bias is about as large as the scores, so that each changes the choice."""
+    choices, spread = top_k + Rule(**rule).shared, 1 / experts if Rule(**rule).score == "softmax" else 0.2
+    return {
+        "logits": make.normal(tokens, experts, std=2.0),
+        "weights": make.poisoned(tokens, choices, dtype=torch.float32),
+        "routes": make.poisoned(tokens, choices, dtype=torch.int32),
+        "rule": Rule(**rule),
+        "bias": None if bias is None else make.normal(experts, dtype=bias, std=spread),
+        "scale": 2.5,
+        "shared_weight": 0.4,
+    }
+
+
 def build_align(make: Maker, tokens: int, top_k: int, experts: int, block: int, strays: bool = False) -> dict[str, Any]:
     """The outputs have the least room that SGLang gives them, and memory after them that must stay as it is."""
     capacity = tokens * top_k + min(tokens * top_k, experts + 1) * (block - 1)
@@ -55,6 +73,16 @@ ROUTE_EDGES = [
     case(_route, torch.bfloat16, tokens=3, top_k=8, experts=256, score="sigmoid+bias"),
     case(_route, torch.float32, tokens=0, top_k=2, experts=8),
 ]
+SELECT_EDGES = [
+    *(case(_select, dtype, tokens=9, top_k=6, experts=60, groups=6, kept=2, renormalize=False) for dtype in FLOATS),
+    case(_select, FP32, tokens=5, top_k=8, experts=256, bias=FP32, score="sigmoid", groups=8, kept=4, shared=1),
+    case(_select, BF16, tokens=9, top_k=6, experts=15, bias=BF16, score="sigmoid", groups=5, kept=2, shared=2),
+    case(_select, FP32, tokens=9, top_k=2, experts=6, groups=6, kept=3),
+    case(_select, FP32, tokens=9, top_k=6, experts=64, bias=FP32),
+    case(_select, FP32, tokens=3, top_k=22, experts=512, bias=FP32, score="sigmoid"),
+    case(_select, FP32, tokens=9, top_k=12, experts=12, bias=FP32, score="sqrtsoftplus", renormalize=False),
+    case(_select, FP32, tokens=0, top_k=2, experts=8, groups=2),
+]
 ALIGN_EDGES = [
     case(build_align, torch.float32, tokens=21, top_k=3, experts=7, block=4, strays=True),
     case(build_align, torch.float32, tokens=180, top_k=3, experts=7, block=256, strays=True),
@@ -73,6 +101,15 @@ def route_checked(spec: Router, sizes: Sequence[int] = (5,)) -> list[Case]:
 
 def route_timed(spec: Router) -> list[Case]:
     return route_checked(spec, (8, 4096))
+
+
+def select_checked(spec: Selector, sizes: Sequence[int] = (5,)) -> list[Case]:
+    layer = {"top_k": spec.top_k, "experts": spec.experts, "bias": spec.bias, **spec.rule._asdict()}
+    return [case(_select, spec.dtype, tokens=tokens, **layer) for tokens in sizes]
+
+
+def select_timed(spec: Selector) -> list[Case]:
+    return select_checked(spec, (8, 4096))
 
 
 def route_work(logits: Tensor, weights: Tensor, routes: Tensor, **_: Any) -> Work:

@@ -1,20 +1,52 @@
 """Routing, the align and the sum in torch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+
+from sglang_xpu.ops.moe.layout import Rule, ungrouped
+
+SCORES: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: torch.nn.functional.softplus(logits).sqrt(),
+}
+
+
+def _ranked(merits: Tensor) -> Tensor:
+    """Unlike topk, a stable sort settles ties the same way on every run."""
+    return merits.argsort(dim=1, descending=True, stable=True)
+
+
+def _within_best_groups(merits: Tensor, rule: Rule, leaders: int) -> Tensor:
+    groups = merits.nan_to_num(-3e38).unflatten(1, (rule.groups, -1))
+    dropped = _ranked(groups.topk(min(leaders, groups.shape[2])).values.sum(2))[:, rule.kept :]
+    return groups.scatter(1, dropped[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
+
+
+def select(
+    logits: Tensor, weights: Tensor, routes: Tensor, rule: Rule, bias: Tensor | None, scale: float, shared_weight: float
+) -> None:
+    logits, experts, top_k = logits.float(), logits.shape[1], routes.shape[1] - rule.shared
+    rule.check(experts, top_k)
+    scores = SCORES[rule.score](logits)
+    merits = logits if bias is None else scores + bias
+    if rule.kept < rule.groups:
+        merits = _within_best_groups(merits, rule, 1 if bias is None else 2)
+    best = _ranked(merits)[:, :top_k]
+    chosen = scores.gather(1, best)
+    routes[:, :top_k] = best
+    weights[:, :top_k] = scale * (chosen / (chosen.sum(1, keepdim=True) + 1e-20) if rule.renormalize else chosen)
+    if rule.shared:
+        routes[:, top_k:] = torch.arange(experts, experts + rule.shared, device=routes.device)
+        weights[:, top_k:].fill_(shared_weight)
 
 
 def route(
     logits: Tensor, weights: Tensor, routes: Tensor, sigmoid: bool, renormalize: bool, bias: Tensor | None, scale: float
 ) -> None:
-    logits = logits.float()
-    scores = logits.sigmoid() if sigmoid else logits.softmax(1)
-    # Unlike topk, a stable sort settles ties the same way on every run.
-    best = (logits if bias is None else scores + bias).argsort(dim=1, descending=True, stable=True)
-    best = best[:, : routes.shape[1]]
-    chosen = scores.gather(1, best)
-    routes.copy_(best)
-    torch.mul(chosen / (chosen.sum(1, keepdim=True) + 1e-20) if renormalize else chosen, scale, out=weights)
+    select(logits, weights, routes, ungrouped(sigmoid, renormalize), bias, scale, 0.0)
 
 
 def group(

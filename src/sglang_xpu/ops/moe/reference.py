@@ -4,17 +4,33 @@ import torch
 from torch import Tensor
 
 from sglang_xpu.ops.core.tiles import cdiv
+from sglang_xpu.ops.moe.layout import Rule, ungrouped
+
+
+def _best(merits: list[float], count: int) -> list[int]:
+    return sorted(range(len(merits)), key=merits.__getitem__, reverse=True)[:count]
+
+
+def select(
+    logits: Tensor, weights: Tensor, routes: Tensor, rule: Rule, bias: Tensor | None, scale: float, shared_weight: float
+) -> None:
+    experts = logits.shape[1]
+    for token, logit in enumerate(logits.double()):
+        softplus = logit.exp().log1p()
+        scores = {"softmax": logit.softmax(0), "sigmoid": logit.sigmoid(), "sqrtsoftplus": softplus.sqrt()}[rule.score]
+        groups = (scores if bias is None else scores + bias).view(rule.groups, -1).tolist()
+        kept = _best([sum(sorted(group)[-1 if bias is None else -2 :]) for group in groups], rule.kept)
+        merits = [merit if index in kept else -torch.inf for index, group in enumerate(groups) for merit in group]
+        best = _best(merits, routes.shape[1] - rule.shared)
+        routes[token] = torch.tensor([*best, *range(experts, experts + rule.shared)])
+        weights[token] = shared_weight
+        weights[token, : len(best)] = scale * scores[best] / (scores[best].sum() if rule.renormalize else 1)
 
 
 def route(
     logits: Tensor, weights: Tensor, routes: Tensor, sigmoid: bool, renormalize: bool, bias: Tensor | None, scale: float
 ) -> None:
-    for token, logit in enumerate(logits.double()):
-        scores = logit.sigmoid() if sigmoid else logit.softmax(0)
-        merits = (scores if bias is None else scores + bias).tolist()
-        best = sorted(range(len(merits)), key=merits.__getitem__, reverse=True)[: routes.shape[1]]
-        routes[token] = torch.tensor(best)
-        weights[token] = scale * scores[best] / (scores[best].sum() if renormalize else 1)
+    select(logits, weights, routes, ungrouped(sigmoid, renormalize), bias, scale, 0.0)
 
 
 def lay_out(groups: dict[int, list[int]], block: int, padding: int, rows: Tensor, owners: Tensor) -> int:

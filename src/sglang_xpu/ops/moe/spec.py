@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-from sglang_xpu.ops.core.spec import BF16, QWEN3_MOE, Spec
+import torch
+
+from sglang_xpu.ops.core.spec import BF16, FP32, QWEN3_MOE, Spec
+from sglang_xpu.ops.moe.layout import Rule
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,16 @@ class Router(Spec):
 
 
 @dataclass(frozen=True)
+class Selector(Spec):
+    """A router that is more than a plain softmax. `dtype` is that of the logits; both counts are of routed experts."""
+
+    experts: int
+    top_k: int
+    rule: Rule
+    bias: torch.dtype | None
+
+
+@dataclass(frozen=True)
 class Experts(Spec):
     experts: int
     top_k: int
@@ -23,4 +36,9 @@ class Experts(Spec):
     intermediate: int
 
 
-EXAMPLES = {QWEN3_MOE: [Router(BF16, 128, 8), Experts(BF16, 128, 8, hidden=2048, intermediate=768)]}
+EXAMPLES = {
+    QWEN3_MOE: [Router(BF16, 128, 8), Experts(BF16, 128, 8, hidden=2048, intermediate=768)],
+    "DeepSeek-V2": [Selector(BF16, 160, 6, Rule("softmax", renormalize=False, groups=8, kept=3), bias=None)],
+    "DeepSeek-V3": [Selector(BF16, 256, 8, Rule("sigmoid", groups=8, kept=4), bias=FP32)],
+    "GLM-4.7-Flash": [Selector(FP32, 64, 4, Rule("sigmoid"), bias=FP32)],
+}

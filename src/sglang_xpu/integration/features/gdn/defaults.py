@@ -1,10 +1,10 @@
-"""The settings that a gated delta net needs."""
+"""The settings that a gated delta net needs. Mamba's layers and LFM2's share the one for the convolution."""
 
 import os
 from typing import Any
 
 import torch
-from sglang.srt.configs.hybrid_arch import hybrid_gdn_config
+from sglang.srt.configs.hybrid_arch import hybrid_gdn_config, mambaish_config
 
 from sglang_xpu.integration.core import sglang_provider, stand_in
 from sglang_xpu.integration.core.feature import Launch
@@ -23,7 +23,7 @@ def _follow_model_type(dtype: Any) -> None:
 
 
 def resolve_arguments(launch: Launch) -> None:
-    _follow_model_type(None if hybrid_gdn_config(launch.model) is None else launch.model.dtype)
+    _follow_model_type(None if mambaish_config(launch.model) is None else launch.model.dtype)
     stand_in.refuse_wheel_flags(launch.args, *BACKEND_FIELDS)
     if hybrid_gdn_config(launch.model) and launch.model.dtype == torch.float32 and sglang_provider.keeps("gdn.prefill"):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Reads the routers and experts of a model."""
+"""Reads the experts that SGLang's own kernel computes."""
 
 import inspect
 from collections.abc import Iterator
@@ -7,40 +7,23 @@ from typing import Any
 import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config as configs
-from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.layers.moe.utils import get_moe_runner_backend
 
-from sglang_xpu.integration.core.layers import Layers, children
+from sglang_xpu.integration.core.layers import Layers
 from sglang_xpu.integration.features.moe.spec import ExpertProduct
 from sglang_xpu.ops.activation.spec import Activation
 from sglang_xpu.ops.core.spec import Spec
-from sglang_xpu.ops.moe.spec import Experts, Router
-
-# Past these, SGLang routes with torch.
-MOST_CHOICES, MOST_EXPERTS = 8, 256
+from sglang_xpu.ops.moe.spec import Experts
 
 
 def read_specs(layers: Layers) -> Iterator[Spec]:
-    for block, moe in layers.with_parents(FusedMoE):
-        for top_k in children(block, TopK):
-            yield from _routers(layers.dtype, moe.num_experts, top_k.topk_config)
+    for moe in layers.of(FusedMoE):
         if moe.runner_backend is None or moe.runner_backend.is_triton():  # our op needs none of these
             inner = moe.intermediate_size_per_partition
             yield Experts(layers.dtype, moe.num_experts, moe.top_k, moe.hidden_size, inner)
             if moe.moe_runner_config.activation == "silu":
                 yield Activation(layers.dtype, inner)
             yield from _retiled(layers, moe)
-
-
-def _routers(dtype: torch.dtype, experts: int, routing: Any) -> Iterator[Router]:
-    """None where SGLang would not call our router."""
-    if routing.custom_routing_function or routing.top_k > MOST_CHOICES or experts > MOST_EXPERTS:
-        return
-    if not routing.use_grouped_topk and routing.scoring_func == "softmax":
-        yield Router(dtype, experts, routing.top_k, "softmax", bool(routing.renormalize))
-    elif routing.use_grouped_topk and routing.correction_bias is not None and routing.num_expert_group == 1:
-        for logits in dtype, torch.float32:  # some of these models compute their logits in float32
-            yield Router(logits, experts, routing.top_k, "sigmoid+bias", bool(routing.renormalize))
 
 
 def _retiled(layers: Layers, moe: Any) -> Iterator[ExpertProduct]:

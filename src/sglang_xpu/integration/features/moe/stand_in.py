@@ -4,27 +4,13 @@ from torch import Tensor
 
 from sglang_xpu.providers import serve
 
-__all__ = ["moe_align_block_size", "moe_sum_reduce", "topk_sigmoid", "topk_softmax"]
+__all__ = ["moe_align_block_size", "moe_sum_reduce", "topk_softmax"]
 
 OPS = ("moe.route", "moe.align", "moe.sum")
 
 
 def topk_softmax(weights: Tensor, routes: Tensor, logits: Tensor, renormalize: bool = False) -> None:
     serve("moe.route")(logits, weights, routes, False, bool(renormalize), None, 1.0)
-
-
-def topk_sigmoid(
-    weights: Tensor,
-    routes: Tensor,
-    logits: Tensor,
-    renormalize: bool = False,
-    correction_bias: Tensor | None = None,
-    scale: float = 1.0,
-    num_fused_shared_experts: int = 0,
-) -> None:
-    if num_fused_shared_experts:
-        raise NotImplementedError("sglang-xpu routes to no fused shared expert: use --disable-shared-experts-fusion.")
-    serve("moe.route")(logits, weights, routes, True, bool(renormalize), correction_bias, float(scale))
 
 
 def moe_align_block_size(
