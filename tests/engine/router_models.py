@@ -1,4 +1,4 @@
-"""A tiny model for each kind of router, and for the hybrids, with the keys that transformers saves and no others."""
+"""A tiny model for each kind of router, and for the hybrids. The router's keys are those that transformers saves."""
 
 import torch
 import transformers as hf
@@ -47,7 +47,7 @@ def ernie4_5():
 
 def minimax_m2():
     experts = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 32}
-    return _build(hf.MiniMaxM2Config(**SIZES | experts, head_dim=16), rotary_dim=16)
+    return _build(hf.MiniMaxM2Config(**SIZES | experts, head_dim=16), rotary_dim=16, use_qk_norm=True)
 
 
 def lfm2_moe():
@@ -58,7 +58,7 @@ def lfm2_moe():
 
 def nemotron3():
     """`n_group` counts the groups of experts, and `n_groups` Mamba's."""
-    mamba = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
+    mamba = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 8, "ssm_state_size": 16, "chunk_size": 16}
     layers = {"num_hidden_layers": 3, "layers_block_type": ["mamba", "attention", "moe"], "head_dim": 16}
     config = hf.NemotronHConfig(**SIZES | GROUPED | mamba | layers, moe_shared_expert_intermediate_size=32)
     return _build(config, hybrid_override_pattern="M*E")
