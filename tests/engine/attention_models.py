@@ -136,11 +136,10 @@ def bert():
 
 
 def _with_processor(folder):
-    """Also gives the tower's weights the Hub's names, which SGLang reads, and its projection values other than zero."""
+    """Also gives the tower's projection values other than zero."""
     _edit(
         folder,
         lambda name, weight: 0.2 * torch.randn_like(weight) if name.endswith("mm_input_projection_weight") else weight,
-        lambda name: name.replace("vision_tower.", "vision_tower.vision_model."),
     )
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     core = tokenizers.Tokenizer(tokenizers.models.BPE({letter: index for index, letter in enumerate(letters)}, []))
@@ -155,12 +154,11 @@ def _with_processor(folder):
 
 
 def gemma3_with_images():
-    """An image is 16 tokens, which is more than the window. SGLang's tower uses quick_gelu whatever it is told."""
+    """An image is 16 tokens, which is more than the window."""
     tower = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = hf.Gemma3Config(
         text_config=GEMMA | {"vocab_size": 320, "query_pre_attn_scalar": 32},
-        vision_config=tower
-        | {"image_size": 56, "patch_size": 14, "vision_use_head": False, "hidden_act": "quick_gelu"},
+        vision_config=tower | {"image_size": 56, "patch_size": 14, "vision_use_head": False},
         mm_tokens_per_image=16,
         boi_token_index=256,
         eoi_token_index=257,

@@ -22,12 +22,7 @@ def _without_wheel(server_args: Any, step: Callable[[Any], None]) -> None:
     step(server_args)
     if not stand_in.installed():
         return
-    chosen = resolved_view(server_args)
-    if WHEEL in (chosen.dsa_prefill_backend, chosen.dsa_decode_backend):
-        raise ValueError(
-            "sglang-xpu cannot serve this model: SGLang takes its sparse attention from Intel's sgl_kernel."
-        )
-    if chosen.attention_backend == WHEEL:
+    if resolved_view(server_args).attention_backend == WHEEL:
         logger.info("sglang-xpu: attention takes triton, because SGLang's choice, %s, needs Intel's sgl_kernel.", WHEEL)
         declare_resolution(server_args, "sglang-xpu", attention_backend="triton")
 

@@ -16,6 +16,7 @@ __all__ = [
     "gemma_rmsnorm",
     "rmsnorm",
     "silu_and_mul",
+    "silu_and_mul_clamp",
     "store_cache_xpu",
     "weak_ref_tensor",
 ]
@@ -47,6 +48,11 @@ def _gated(x: Tensor, out: Tensor | None, function: str) -> Tensor:
 
 def silu_and_mul(x: Tensor, out: Tensor | None = None) -> Tensor:
     return _gated(x, out, "silu")
+
+
+def silu_and_mul_clamp(x: Tensor, out: Tensor, limit: float) -> None:
+    gate, up = x.float().chunk(2, -1)
+    out.copy_(torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit))
 
 
 def gelu_and_mul(x: Tensor, out: Tensor | None = None) -> Tensor:

@@ -2,16 +2,30 @@
 
 from typing import Any
 
-from sglang_xpu.integration.core import stand_in
+from sglang.srt.layers.moe.utils import current_moe_backends, get_moe_runner_backend
+
+from sglang_xpu.integration.core import sglang_provider, stand_in
 from sglang_xpu.integration.core.feature import Launch
 from sglang_xpu.integration.core.seam import Seam
 
 
-def _check_activation(method: Any, layer: Any, moe_runner_config: Any) -> None:
-    if stand_in.installed() and (activation := moe_runner_config.activation) != "silu":
+def _check_runner(method: Any, layer: Any, moe_runner_config: Any) -> None:
+    if not stand_in.installed():
+        return
+    backends = current_moe_backends()
+    if backends.runner_backend_explicit and not ((runner := get_moe_runner_backend()).is_triton() or runner.is_lora()):
+        raise ValueError(
+            f"On an XPU, --moe-runner-backend {runner.value} needs Intel's sgl_kernel, and we have "
+            f"{stand_in.description()}. Leave the flag out."
+        )
+    if (activation := moe_runner_config.activation) != "silu":
+        ways_out = {
+            " Leave out --moe-runner-backend.": backends.runner_backend_explicit,
+            " Set experts=triton in SGLANG_XPU_PROVIDER.": sglang_provider.keeps("experts"),
+        }
         raise ValueError(
             f"sglang-xpu cannot serve this model: its experts use {activation}, and on an XPU SGLang's Triton runner "
-            "takes only silu. Leave out --moe-runner-backend, and set experts=triton in SGLANG_XPU_PROVIDER."
+            "takes only silu." + "".join(way for way, applies in ways_out.items() if applies)
         )
 
 
@@ -20,9 +34,9 @@ SEAMS = (
         "sglang.srt.layers.quantization.unquant.UnquantizedFusedMoEMethod.create_moe_runner",
         "self, layer, moe_runner_config",
         "before",
-        reason="Refuses at launch the activations that would otherwise end the server at its first request.",
+        reason="Refuses at launch the runners and activations that would end the server at its first request.",
         until="The Triton runner takes every activation on an XPU.",
-        hook=_check_activation,
+        hook=_check_runner,
     ),
 )
 

@@ -1,0 +1,89 @@
+"""An image, a video or a sound that comes with a request is used, or that request is refused."""
+
+import base64
+import io
+
+import PIL.Image
+import pytest
+import torch
+import transformers
+
+from tests.engine import attention_models as tiny
+from tests.engine.expert_models import QUICK
+from tests.engine.openai_routes import post
+from tests.harness import TOLERANCE, EngineError, reference, serve
+
+TEXT = "See<start_of_image>What?"
+GREEDY = {"temperature": 0, "max_new_tokens": 2, "ignore_eos": True}
+IMAGE = PIL.Image.fromarray(torch.randint(256, (56, 56, 3), generator=torch.Generator().manual_seed(0)).byte().numpy())
+
+
+def address():
+    IMAGE.save(file := io.BytesIO(), "png")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def _add_routes(engine):
+    from sglang.srt.entrypoints import http_server
+
+    state, manager = http_server.app.state, engine.tokenizer_manager
+    state.ollama_serving = http_server.OllamaServing(manager)
+    state.openai_serving_rerank = http_server.OpenAIServingRerank(manager, engine.template_manager)
+
+
+def test_a_server_with_images_off_refuses_them_on_every_route_and_goes_on():
+    model, image = tiny.gemma3_with_images(), {"type": "image_url", "image_url": {"url": address()}}
+    with serve(model, dtype=tiny.DTYPE, skip_tokenizer_init=False, env=QUICK) as engine:
+        for kind in "image", "video", "audio":
+            with pytest.raises(EngineError, match=f"The {kind} of this request would be ignored.*--enable-multimodal"):
+                engine.generate(prompt=TEXT, sampling_params=GREEDY, **{f"{kind}_data": address()})
+        engine.call(_add_routes)
+        message = {"role": "user", "content": "What?"}
+        requests = {
+            "/generate": ({"text": ["What?", TEXT], "image_data": [None, address()]}, "would be ignored"),
+            "/v1/chat/completions": ({"messages": [message | {"content": [image]}]}, "only supports text"),
+            "/v1/rerank": ({"query": "What?", "documents": [[image]]}, "would be ignored"),
+            "/api/chat": ({"messages": [message | {"images": [address()]}]}, "ignore the images"),
+            "/api/generate": ({"prompt": "What?", "images": [address()]}, "ignore the images"),
+        }
+        for route, (body, words) in requests.items():
+            status, reply = post(engine, route, model=model, **body)
+            assert status == 400 and words in str(reply), route
+        assert len(engine.generate(prompt="What?", sampling_params=GREEDY)["output_ids"]) == 2
+
+
+@torch.no_grad()
+def error(model, text, images, output):
+    inputs = transformers.AutoProcessor.from_pretrained(model)(text=[text], images=images, return_tensors="pt")
+    ids = torch.cat([inputs["input_ids"], torch.tensor([output["output_ids"]])], dim=1)
+    seen = {"pixel_values": inputs["pixel_values"], "token_type_ids": (ids == 258).long()} if images else {}
+    right = reference.load_network(model)(input_ids=ids, **seen).logits[0, -3:-1].log_softmax(-1)[range(2), ids[0, -2:]]
+    return (right - torch.tensor([row[0] for row in output["meta_info"]["output_token_logprobs"]])).abs().max()
+
+
+@pytest.mark.full
+@pytest.mark.simulator
+def test_gemma_3_reads_an_image_beside_a_text_request_and_refuses_what_it_cannot_read():
+    """The checkpoint is as transformers saves it, and its tower has the tanh form of GELU, as Google's have."""
+    model, texts = tiny.gemma3_with_images(), ["Only words.", TEXT]
+    with serve(model, enable_multimodal=True, skip_tokenizer_init=False, env=QUICK) as engine:
+        for kind in "video", "audio":
+            with pytest.raises(EngineError, match=f"The {kind} of this request would be ignored"):
+                engine.generate(prompt=TEXT, image_data=address(), **{f"{kind}_data": address()})
+        outputs = engine.call(_in_one_batch, texts, [None, address()])
+        assert "#new-seq: 2" in engine.log
+    assert error(model, texts[0], None, outputs[0]) < TOLERANCE
+    assert error(model, texts[1], [IMAGE], outputs[1]) < TOLERANCE
+
+
+def _in_one_batch(engine, texts, images):
+    """An image takes longer to prepare than a text, so the manager is made to send both together."""
+    manager, held = engine.tokenizer_manager, []
+
+    async def send_together(request):
+        held.append(request)
+        if len(held) == len(texts):
+            await manager._send_batch_request(held)
+
+    manager._send_one_request = send_together
+    return engine.generate(prompt=texts, image_data=images, sampling_params=GREEDY, return_logprob=True)
