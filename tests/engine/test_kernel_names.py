@@ -54,7 +54,7 @@ def test_each_way_to_reach_a_name_is_found(source, names):
 
 SPARSE = {
     "DeepSeek V3.2": (hf.DeepseekV32Config, {"architectures": ["DeepseekV32ForCausalLM"]}),
-    "DeepSeek V4": (hf.DeepseekV4Config, {"architectures": ["DeepseekV4ForCausalLM"]}),
+    "DeepSeek V4": (hf.DeepseekV4Config, {"architectures": ["DeepseekV4ForCausalLM"], "compress_ratios": [4] * 43}),
     "MiniMax-M3": (hf.LlamaConfig, {"architectures": ["MiniMaxM3SparseForCausalLM"]}),
     "MiniCPM-SALA": (
         hf.LlamaConfig,
@@ -75,10 +75,8 @@ def _refusal(model, flags, env):
     return str(caught.value)
 
 
-@pytest.mark.parametrize(
-    "launch",
-    [pytest.param(name, marks=() if name == "DeepSeek V3.2" else pytest.mark.full) for name in kernel_names.REFUSED],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("launch", kernel_names.REFUSED)
 def test_what_would_reach_a_missing_name_is_refused_at_launch(launch, tmp_path):
     model, flags, env, words = moe_models.qwen3_moe(), {}, {}, launch
     if launch in SPARSE:

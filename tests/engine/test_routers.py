@@ -31,6 +31,7 @@ FUSED = {"enforce_shared_experts_fusion": True, "graphs": True}
         full(tiny.glm4_7_flash, {}, Rule("sigmoid"), id="GLM-4.7-Flash"),
         full(tiny.ernie4_5, {}, Rule("softmax"), id="ERNIE 4.5"),
         full(tiny.minimax_m2, {}, Rule("sigmoid"), id="MiniMax-M2"),
+        full(tiny.minimax_m2, {"tp_size": 2}, Rule("sigmoid"), id="MiniMax-M2, TP=2"),
         full(tiny.lfm2_moe, {}, Rule("sigmoid"), id="LFM2-MoE"),
         full(tiny.nemotron3, {}, V3, id="Nemotron 3"),
     ],
@@ -54,7 +55,7 @@ def test_a_mamba_hybrid_is_served_as_transformers_computes_it(build):
         assert engine.compare([None, None], PROMPTS).error < TOLERANCE
 
 
-@pytest.mark.parametrize("field", [{"scoring_func": "sigmoid"}, {"norm_topk_prob": True}])
+@pytest.mark.parametrize("field", [{"scoring_func": "sigmoid"}, full({"norm_topk_prob": True})])
 def test_a_key_that_transformers_ignores_and_sglang_would_obey_is_refused_by_name(field):
     ((name, value),) = field.items()
     with pytest.raises(EngineError, match=f"its configuration has {name}={value!r}"):
