@@ -33,9 +33,9 @@ def _saved(config, auto_class=None, finish=None, **hub):
     return models._once((source, hub), write)
 
 
-def _edit(folder, change, rename=lambda name: name):
+def _edit(folder, change):
     torch.manual_seed(0)
-    weights = {rename(name): change(name, weight) for name, weight in load_file(folder / "model.safetensors").items()}
+    weights = {name: change(name, weight) for name, weight in load_file(folder / "model.safetensors").items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
