@@ -31,8 +31,8 @@ def rule_of(config: Any) -> Rule | None:
     if not grouped and (config.custom_routing_function or not (biased or shared or config.scoring_func != "softmax")):
         return None
     score = "sigmoid" if grouped and biased else config.scoring_func  # such models leave it at its default
-    groups = (config.num_expert_group, config.topk_group) if grouped else (1, 1)
-    return Rule(score, bool(config.renormalize), *groups, shared)
+    groups, kept = (config.num_expert_group, config.topk_group) if grouped else (1, 1)
+    return Rule(score, bool(config.renormalize), groups, kept, shared)
 
 
 def _select(config: Any, rule: Rule, gating_output: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
