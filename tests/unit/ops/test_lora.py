@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sglang_xpu import device as devices
-from sglang_xpu.ops import lora
+from sglang_xpu.ops import expert_lora, lora
 from sglang_xpu.ops.core import launch
 from sglang_xpu.ops.core.cases import Maker, case
 from sglang_xpu.ops.core.compare import compare
@@ -103,9 +103,45 @@ def test_a_pool_full_of_nan_reaches_no_row(max_rank, batch, graph, provider, dev
     assert torch.equal(out[base_only], before[base_only])
 
 
-@pytest.mark.parametrize(
+EACH_PRODUCT = pytest.mark.parametrize(
     ("op", "provider"), [(LINEAR, "triton"), (LINEAR, "torch"), (SWIGLU, "triton")], ids=["triton", "torch", "swiglu"]
 )
+
+
+@EACH_PRODUCT
+@PATHS
+def test_a_x_may_pass_the_range_of_float16(batch, graph, op, provider, device):
+    """One input is 5e4 in every other row. It meets 1.5 in the first rank of one adapter, and the last of another."""
+
+    def build(where):
+        args = cases.linear(Maker(where, torch.float16), 24, (8, 8), 72, (8, 72), batch, graph)
+        args["x"][::2, 0] = args["x"][1, 0] = 5e4
+        args["a"][:, :, 0] = 0
+        args["a"][0, 0, 0] = args["a"][1, 143, 0] = 1.5
+        args["b"][0, :, 0] *= 1e-3
+        args["b"][1, :, 71] *= 1e-3
+        return args
+
+    out, right = getattr(op, provider)(**build(device)).cpu(), op.reference(**build("cpu"))
+    assert right.isfinite().all() and distance(out, right, TOLERANCE[torch.float16]) <= 1
+
+
+@PROVIDERS
+@pytest.mark.parametrize("tokens", [3, 70], ids=["pairs", "blocks"])
+def test_an_expert_s_a_x_may_pass_it_too(tokens, provider, device):
+    (op,) = (op for op in expert_lora.OPS if op.name == "expert_lora.add")
+
+    def run(add, where):
+        args = expert_lora.cases.build_add(Maker(where, torch.float16), tokens, 2, 3, (8,), 24, 8)
+        args["x"][:, 0], args["a"][..., 0] = 5e4, 1.5
+        args["b"] *= 1e-3
+        add(**args)
+        return args["out"].cpu()
+
+    assert distance(run(getattr(op, provider), device), run(op.reference, "cpu"), TOLERANCE[torch.float16]) <= 1
+
+
+@EACH_PRODUCT
 @pytest.mark.parametrize("tokens", [4, 20], ids=["rows", "grouped"])
 @pytest.mark.parametrize("captured_with", [1, 0])
 def test_a_graph_follows_the_batch_not_the_capture(captured_with, tokens, op, provider, device):

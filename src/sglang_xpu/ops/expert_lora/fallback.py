@@ -52,6 +52,7 @@ def add(
     else:
         rows, owners, _ = group(keys, keys, 1, groups, BLOCK, blocks_needed(pairs, groups, BLOCK))
         rows, owners = rows.view(-1, BLOCK).long(), owners[0].clamp(min=0)
+    wide = torch.float32 if b.dtype == torch.float16 else b.dtype  # a x may pass float16's range
     terms = out.new_zeros(pairs + 1, out.shape[2])  # padding rows land in the last, with whatever they computed
     step = max(GATHERED // (a[0, 0].numel() + b[0, 0].numel() + rows.shape[1] * (x.shape[1] + out.shape[2])), 1)
     for first in range(0, len(rows), step):
@@ -59,11 +60,10 @@ def add(
         slot, expert, source = owner // experts, owner % experts, pair.clamp(max=pairs - 1)
         dead = (torch.arange(max_rank, device=keys.device) >= ranks[slot][:, None])[:, None, None]
         values = x[source // routes.shape[1] if weights is None else source]
-        low = (
-            (values @ a[slot, expert % a.shape[1]].mT.to(x.dtype)).unflatten(2, (parts, max_rank)).masked_fill(dead, 0)
-        )
+        low = values.to(wide) @ a[slot, expert % a.shape[1]].mT.to(wide)
+        low = low.unflatten(2, (parts, max_rank)).masked_fill(dead, 0)
         if weights is not None:
             low = low * weights.flatten()[source][:, :, None, None]
         up = b[slot, expert % b.shape[1]].unflatten(1, (parts, -1)).masked_fill(dead, 0)
-        terms[pair] = torch.einsum("bnpr,bpor->bnpo", low.to(b.dtype), up).flatten(2).to(out.dtype)
+        terms[pair] = torch.einsum("bnpr,bpor->bnpo", low.to(wide), up.to(wide)).flatten(2).to(out.dtype)
     out += terms[:-1].view_as(out)

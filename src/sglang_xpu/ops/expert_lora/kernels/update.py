@@ -9,6 +9,7 @@ from sglang_xpu.ops.core import invariance
 from sglang_xpu.ops.core.launch import Binding, kernel
 from sglang_xpu.ops.core.tiles import Tiles, next_power_of_2
 from sglang_xpu.ops.expert_lora.kernels.index import align
+from sglang_xpu.ops.lora.kernels.pool import excess
 
 PAIR_TILES = Tiles(
     "expert_lora.add:pairs",
@@ -122,11 +123,14 @@ def add_by_block(
             low = tl.dot(values, tl.trans(tile.to(values.dtype)), low, input_precision="ieee")
         if WEIGHTED:
             low *= tl.load(weights + pair, pair < pairs, 0.0).to(tl.float32)
-        narrow = low.to(b.dtype.element_ty)
+        divisor = 1.0
+        if b.dtype.element_ty == tl.float16:
+            divisor = excess(tl.abs(low))
+        narrow = (low * (1 / divisor)).to(b.dtype.element_ty)
         for first in range(0, OUTPUTS, COLUMNS):
             output = first + lane
             factors = tl.load(b + output * MAX_RANK + rank, (output < OUTPUTS) & (rank < MAX_RANK), 0.0)
-            term = tl.dot(narrow, tl.where(live, factors, tl.zeros_like(factors)), input_precision="ieee")
+            term = tl.dot(narrow, tl.where(live, factors, tl.zeros_like(factors)), input_precision="ieee") * divisor
             at, inside = out + (pair * PARTS + part) * OUTPUTS + output, (pair < pairs) & (output < OUTPUTS)
             tl.store(at, (tl.load(at, inside).to(tl.float32) + term).to(out.dtype.element_ty), inside)
 

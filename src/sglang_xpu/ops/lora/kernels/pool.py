@@ -77,6 +77,16 @@ def locate(
 
 
 @triton.jit
+def excess(sizes: tl.tensor) -> tl.tensor:
+    """What a tile of a x is divided by, so that float16 holds the largest of its `sizes`. Ordinarily it is exactly 1.
+
+    One for each row would cost registers. The cap keeps a row of infinities from spoiling the others.
+    """
+    largest = tl.max(sizes)
+    return tl.where(largest > 65504.0, tl.minimum(largest * (1 / 32768), 1024.0), 1.0)
+
+
+@triton.jit
 def within_rank(
     at: tl.tensor, inside: tl.tensor, index: tl.tensor, rank: tl.tensor, MAX_RANK: tl.constexpr
 ) -> tl.tensor:

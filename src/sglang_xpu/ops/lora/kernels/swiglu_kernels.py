@@ -11,7 +11,7 @@ from sglang_xpu.ops.core.launch import kernel
 from sglang_xpu.ops.lora import layout
 from sglang_xpu.ops.lora.kernels.pool import adapter
 from sglang_xpu.ops.lora.kernels.row_kernels import plus_expanded, shrunk, update_from_splits
-from sglang_xpu.ops.lora.kernels.tile_kernels import expanded, members, summed
+from sglang_xpu.ops.lora.kernels.tile_kernels import expanded, members, narrowed
 
 ROW_FIELDS, TILE_FIELDS = tl.constexpr(layout.ROW_FIELDS), tl.constexpr(layout.TILE_FIELDS)
 
@@ -124,14 +124,15 @@ def lora_swiglu_tile(
     if rank == 0:
         return
     position, token, live = members(entry, order, ROWS)
-    gate_low, index = low + position * (SPLITS * 2 * MAX_RANK), tl.arange(0, RANKS)[None, :]
+    gate_low = low + position * (SPLITS * 2 * MAX_RANK)
     up_low, b = gate_low + MAX_RANK, b + slot * (2 * WIDTH * MAX_RANK)
-    gate_head = summed(gate_low, live, index, rank, 2, MAX_RANK, SPLITS).to(b.dtype.element_ty)
-    up_head = summed(up_low, live, index, rank, 2, MAX_RANK, SPLITS).to(b.dtype.element_ty)
+    gate_head, gate_divisor = narrowed(gate_low, live, b, rank, RANKS, 2, MAX_RANK, SPLITS)
+    up_head, up_divisor = narrowed(up_low, live, b, rank, RANKS, 2, MAX_RANK, SPLITS)
+    gate_gain, up_gain = scale * gate_divisor, scale * up_divisor
     for start in range(first, tl.minimum(first + SPAN, WIDTH), COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         inside, gate_b, up_b = column < WIDTH, b + column * MAX_RANK, b + (WIDTH + column) * MAX_RANK
         gate, up = _halves(base + token * BASE_STRIDE + column, live & inside, WIDTH)
-        gate += scale * expanded(gate_head, gate_low, live, gate_b, inside, rank, 2, MAX_RANK, SPLITS)
-        up += scale * expanded(up_head, up_low, live, up_b, inside, rank, 2, MAX_RANK, SPLITS)
+        gate += gate_gain * expanded(gate_head, gate_divisor, gate_low, live, gate_b, inside, rank, 2, MAX_RANK, SPLITS)
+        up += up_gain * expanded(up_head, up_divisor, up_low, live, up_b, inside, rank, 2, MAX_RANK, SPLITS)
         _store(out + token * WIDTH + column, gate, up, live & inside)

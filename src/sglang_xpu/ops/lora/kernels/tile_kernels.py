@@ -5,7 +5,7 @@ import triton.language as tl
 
 from sglang_xpu.ops.core.launch import kernel
 from sglang_xpu.ops.lora import layout
-from sglang_xpu.ops.lora.kernels.pool import adapter, locate, within_rank
+from sglang_xpu.ops.lora.kernels.pool import adapter, excess, locate, within_rank
 
 FIELDS = tl.constexpr(layout.TILE_FIELDS)
 
@@ -84,8 +84,33 @@ def summed(
 
 
 @triton.jit
+def narrowed(
+    low: tl.tensor,
+    live: tl.tensor,
+    b: tl.tensor,
+    rank: tl.tensor,
+    RANKS: tl.constexpr,
+    SLICES: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tuple:
+    """A tile's first block of ranks in the type of b, and the `excess` that it has been divided by."""
+    index = tl.arange(0, RANKS)[None, :]
+    head = summed(low, live, index, rank, SLICES, MAX_RANK, SPLITS)
+    divisor = 1.0
+    if b.dtype.element_ty == tl.float16:
+        sizes = tl.abs(head)
+        if MAX_RANK > RANKS:
+            for block in range(RANKS, rank, RANKS):
+                sizes = tl.maximum(sizes, tl.abs(summed(low, live, block + index, rank, SLICES, MAX_RANK, SPLITS)))
+        divisor = excess(sizes)
+    return (head * (1 / divisor)).to(b.dtype.element_ty), divisor
+
+
+@triton.jit
 def expanded(
     head: tl.tensor,
+    divisor: tl.tensor,
     low: tl.tensor,
     live: tl.tensor,
     b: tl.tensor,
@@ -95,7 +120,7 @@ def expanded(
     MAX_RANK: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """A tile's rows of `low` times columns of b. `head` is its first block of ranks, which is often the only one."""
+    """A tile's rows of `low` times columns of b, over `divisor`. `head` is often its only block of ranks."""
     RANKS: tl.constexpr = head.shape[1]
     index = tl.arange(0, RANKS)
     weights = within_rank(b + index[:, None], inside, index[:, None], rank, MAX_RANK)
@@ -103,9 +128,9 @@ def expanded(
     if MAX_RANK > RANKS:
         for block in range(RANKS, rank, RANKS):
             later = block + index
-            tail = summed(low, live, later[None, :], rank, SLICES, MAX_RANK, SPLITS).to(head.dtype)
+            tail = summed(low, live, later[None, :], rank, SLICES, MAX_RANK, SPLITS) * (1 / divisor)
             more = within_rank(b + later[:, None], inside, later[:, None], rank, MAX_RANK)
-            update = tl.dot(tail, more, update, input_precision="ieee")
+            update = tl.dot(tail.to(head.dtype), more, update, input_precision="ieee")
     return update
 
 
@@ -136,11 +161,12 @@ def lora_expand_tile(
         return
     position, token, live = members(entry, order, ROWS)
     part, first, end = locate(tl.program_id(1), SPAN, END0, END1, END2, END3)
-    partial, index = low + (position * (SPLITS * SLICES) + part) * MAX_RANK, tl.arange(0, RANKS)
-    head = summed(partial, live, index[None, :], rank, SLICES, MAX_RANK, SPLITS).to(b.dtype.element_ty)
+    partial = low + (position * (SPLITS * SLICES) + part) * MAX_RANK
+    head, divisor = narrowed(partial, live, b, rank, RANKS, SLICES, MAX_RANK, SPLITS)
+    gain = scale * divisor
     for start in range(first, tl.minimum(first + SPAN, end), COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         target, b_columns = out + token * OUT_STRIDE + column, b + (slot * END3 + column) * MAX_RANK
         base = tl.load(target, live & (column < end), 0.0)
-        update = expanded(head, partial, live, b_columns, column < end, rank, SLICES, MAX_RANK, SPLITS)
-        tl.store(target, (base.to(tl.float32) + update * scale).to(out.dtype.element_ty), live & (column < end))
+        update = expanded(head, divisor, partial, live, b_columns, column < end, rank, SLICES, MAX_RANK, SPLITS)
+        tl.store(target, (base.to(tl.float32) + update * gain).to(out.dtype.element_ty), live & (column < end))
