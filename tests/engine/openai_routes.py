@@ -1,5 +1,7 @@
 """SGLang's own HTTP application in front of an engine of the harness, with no socket."""
 
+import json
+
 
 def post(engine, route, **body):
     """The status and the JSON of the reply. With no body, it is a GET."""
@@ -16,6 +18,7 @@ def _request(engine, route, body):
         state.openai_serving_completion = http_server.OpenAIServingCompletion(*managers)
         state.openai_serving_chat = engine.tokenizer_manager.serving_chat_class(*managers)
         state.openai_serving_embedding = http_server.OpenAIServingEmbedding(*managers)
+        state.ollama_serving = http_server.OllamaServing(engine.tokenizer_manager)
     if route == "/v1/responses":
         from sglang.srt.entrypoints.openai.serving_responses import OpenAIServingResponses
 
@@ -24,6 +27,7 @@ def _request(engine, route, body):
     async def send():
         async with httpx.AsyncClient(transport=httpx.ASGITransport(http_server.app), base_url="http://test") as client:
             reply = await (client.post(route, json=body) if body else client.get(route))
-        return reply.status_code, reply.json()
+        lines = "ndjson" in reply.headers["content-type"]
+        return reply.status_code, [json.loads(line) for line in reply.iter_lines()] if lines else reply.json()
 
     return engine.loop.run_until_complete(send())

@@ -72,9 +72,39 @@ def test_responses(engine):
         assert reply["output"][0]["content"][0]["text"].split()[0] == expected
 
 
+def test_ollama_s_routes(engine):
+    options = {"options": {"temperature": 0, "num_predict": 1}}
+    for name, adapter in ("poet", "poet"), ("poet:latest", "poet"), ("base:poet", "poet"), ("llama3:8b", None):
+        word, _ = best(engine, engine.adapters.get(adapter))
+        _, reply = post(engine, "/api/generate", model=name, prompt=TEXT, stream=False, **options)
+        assert (reply["response"].strip(), reply["model"]) == (word, name if adapter else "base")
+        _, reply = post(
+            engine, "/api/chat", model=name, messages=[{"role": "user", "content": TEXT}], stream=False, **options
+        )
+        assert reply["message"]["content"].strip() == word
+    options["options"]["num_predict"] = 3
+    _, chunks = post(engine, "/api/generate", model="poet", prompt=TEXT, stream=True, **options)
+    assert chunks[0]["response"].split()[0] == best(engine, engine.adapters["poet"])[0]
+
+
 def test_a_name_with_a_colon_and_one_that_the_host_has_evicted(engine):
     late = models.adapter(models.llama(), seed=2, std=0.1)
     complete(engine, model="default")
     assert "poet" not in engine.load_lora_adapter("poet:v2", late).loaded_adapters
     assert complete(engine, model="poet:v2") == best(engine, late)
     assert complete(engine, model="poet") == best(engine, engine.adapters["poet"])
+
+
+def test_an_evicted_adapter_whose_files_have_changed_is_not_served_under_its_old_name(engine, tmp_path):
+    old, new = engine.adapters["poet"], engine.adapters["default"]
+    assert engine.load_lora_adapter("run", str(shutil.copytree(old, tmp_path / "run"))).success
+    for source in old, new:  # the same bytes, written again, are no change
+        shutil.copytree(source, tmp_path / "run", dirs_exist_ok=True, copy_function=shutil.copy)
+        for other in "poet", "default":
+            complete(engine, model=other)
+        if source == old:
+            assert complete(engine, model="run") == best(engine, old)
+    status, reply = post(engine, "/v1/completions", model="run", prompt=TEXT, **GREEDY)
+    assert status == 400 and "have changed since 'run' was loaded" in str(reply)
+    assert engine.load_lora_adapter("run", str(tmp_path / "run")).success
+    assert complete(engine, model="run") == best(engine, new)

@@ -1,7 +1,7 @@
 """A peft adapter in; weights that SGLang's pool can hold, or a refusal, out.
 
-`files` reads a folder, `options` its configuration and `tensors` its weights, as one `Update` for each adapted
-module. `packing` fits those into the `Layout` of the model that is being served.
+`files` reads a folder, `options` and `selection` its configuration and `tensors` its weights, as one `Update`
+for each adapted module. `packing` fits those into the `Layout` of the model that is being served.
 """
 
 from collections.abc import Mapping
@@ -21,4 +21,4 @@ __all__ = ["Layout", "Packed", "Refusal", "SavedWeight", "Target", "convert", "r
 
 def convert(config: Any, tensors: Mapping[str, torch.Tensor], layout: Layout, max_rank: int | None = None) -> Packed:
     """Raises `Refusal` unless the result computes what peft would. The result shares no memory with `tensors`."""
-    return pack(read_updates(tensors, Options(config), layout), layout, max_rank)
+    return pack(read_updates(tensors, Options(config, layout.model_type), layout), layout, max_rank)

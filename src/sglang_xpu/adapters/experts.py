@@ -32,9 +32,11 @@ def expert_updates(
     updates = []
     separate: dict[str, dict[int, Update]] = defaultdict(dict)
     for module, (a, b) in factors.items():
-        if not experts:
-            raise Refusal(f"it adapts {module}, but no experts of this model take LoRA. {OTHER_MODEL} If not: {MERGE}")
-        if match := _FUSED.fullmatch(module):
+        if not experts and layout.elsewhere(module):  # this stage has only dense layers, and needs only the name
+            updates.append(Update(module, torch.empty(1, 0), torch.empty(0, 1), 1.0))
+        elif not experts:
+            raise layout.refusal(module)
+        elif match := _FUSED.fullmatch(module):
             target = _fused_target(module, a, b, list(targets.values()))
             # peft numbers the rows of A by expert and then rank, but the columns of B by rank and then expert.
             a, b = a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)
@@ -75,7 +77,7 @@ def _for_each(factor: torch.Tensor, experts: int) -> torch.Tensor:
 
 
 def _file(each: dict[int, Update], number: int, update: Update, options: Options, experts: int) -> None:
-    if not options.targets(update.name):
+    if not options.selection.has(update.name):
         raise Refusal(
             f"it has factors for {update.name}, which its configuration leaves out. "
             "Use the configuration that was saved with these weights."

@@ -1,26 +1,36 @@
 """Every field of peft's LoraConfig, by what it means for serving."""
 
+import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from sglang_xpu.adapters.refusal import MERGE, Refusal
 
+logger = logging.getLogger(__name__)
+
+PEFT = (0, 22, 0)  # the version whose fields these are
+
 HONOURED = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
-    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "ensure_weight_tying"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    "ensure_weight_tying",
 }
 
 INERT = {
     # Records of origin.
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
     # Training only, or how the base model is stored.
-    *("inference_mode", "lora_dropout", "runtime_config", "fan_in_fan_out", "layers_pattern"),
+    *("inference_mode", "lora_dropout", "runtime_config", "fan_in_fan_out"),
     # Any bias that it trained is among the tensors, and is refused there.
     "bias",
     # Details of an initialisation, or of an option that is refused.
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
     *("megatron_core", "qalora_group_size"),
 }
+
+# What trainers add, whichever peft they run on.
+_NOT_PEFT_S = ("unsloth_training_method", "lorap_lr_ratio", "lorap_emb_lr", "lora_dtype", "merge_weights")
 
 _NO_MERGE = "It cannot be merged either: serve it with peft, or train a plain LoRA adapter."
 
@@ -54,14 +64,17 @@ def check_fields(config: Mapping[str, Any]) -> None:
             f"correct that field. Otherwise: {MERGE}"
         )
     for field, value in config.items():
-        if not value or field in HONOURED or field in INERT:
+        if not value or field in HONOURED or field in INERT or field in _NOT_PEFT_S:
             continue
         if field in REFUSED:
             raise Refusal(f"{field} is set: {REFUSED[field]}")
-        raise Refusal(
-            f"{field!r} is set, and is no option that we know. If it does not change what the adapter computes, "
-            f"remove it from the adapter's configuration. Otherwise: {MERGE}"
-        )
+        if tuple(map(int, re.findall(r"\d{1,9}", str(config.get("peft_version")))[:3])) > PEFT:
+            raise Refusal(
+                f"{field!r} is set, and may be an option of peft {config['peft_version']}, which is newer than we "
+                "know. If it does not change what the adapter computes, remove it from the adapter's configuration. "
+                f"Otherwise: {MERGE}"
+            )
+        logger.warning("sglang-xpu: an adapter sets %r, which is no option of peft's. Like peft, we ignore it.", field)
     _check_initialisation(config.get("init_lora_weights"))
 
 

@@ -1,5 +1,6 @@
 """Reads the folder that peft's save_pretrained() writes."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,18 +25,38 @@ def read_folder(folder: Path) -> Saved:
     if not (folder / CONFIG).is_file():
         raise Refusal(f"{folder} has no {CONFIG}. Give the folder that peft's save_pretrained() wrote.")
     added_tokens = _read_json(folder / ADDED_TOKENS) if (folder / ADDED_TOKENS).is_file() else None
+    if added_tokens and not (isinstance(added_tokens, dict) and all(type(x) is int for x in added_tokens.values())):
+        raise Refusal(
+            f"{folder / ADDED_TOKENS} must be an object from tokens to their ids. Correct it, or remove it if the "
+            "adapter adds no tokens."
+        )
     return Saved(_read_json(folder / CONFIG), _read_weights(folder), added_tokens)
+
+
+def digests(folder: Path) -> dict[str, bytes]:
+    """Of the files that decide what the adapter computes."""
+    found = {}
+    for path in (folder / name for name in (CONFIG, *WEIGHTS)):
+        if path.is_file():
+            with path.open("rb") as file:
+                found[path.name] = hashlib.file_digest(file, "sha256").digest()
+    return found
 
 
 def _read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise Refusal(f"{path} cannot be read as JSON ({error}). Correct it, or save the adapter again.") from error
 
 
 def _read_weights(folder: Path) -> dict[str, torch.Tensor]:
     path = next((folder / name for name in WEIGHTS if (folder / name).is_file()), None)
+    if path is None and any(any(folder.glob(f"adapter_model{rest}")) for rest in ("-*-of-*", ".*.index.json")):
+        raise Refusal(
+            f"the weights in {folder} are sharded over several files, which peft does not read either. "
+            f"Join them into one {WEIGHTS[0]}."
+        )
     if path is None:
         raise Refusal(f"{folder} has neither {' nor '.join(WEIGHTS)}. Copy or download the whole adapter.")
     try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from sglang_xpu.adapters.layout import Layout, Place, Target
-from sglang_xpu.adapters.refusal import MERGE, OTHER_MODEL, Refusal
+from sglang_xpu.adapters.refusal import OTHER_MODEL, Refusal
 from sglang_xpu.adapters.update import Update
 
 _THREADS = 4  # the scheduler serves nothing during a load, and gives torch one thread
@@ -34,6 +34,8 @@ def pack(updates: Sequence[Update], layout: Layout, max_rank: int | None) -> Pac
     for update in updates:
         if place := _place(update, layout):
             placed[place.target].append((update, place))
+            if place.target.keys_as_values and (place.first, place.last) == (1, 2):
+                placed[place.target].append((update, Place(place.target, 2, 3)))
         if place or layout.elsewhere(update.name):
             served.append(update)
     if not served:
@@ -46,6 +48,8 @@ def pack(updates: Sequence[Update], layout: Layout, max_rank: int | None) -> Pac
         )
     # The kernels apply this scale in float32. Only a module with another one has its b multiplied, and never enlarged.
     scale = max((update.scale for update in served), key=abs) or 1.0
+    if abs(scale) > torch.finfo(layout.dtype).max:
+        raise Refusal(f"lora_alpha gives it a scale of {scale:g}, which is too large for {layout.dtype}. Correct it.")
     factors = {target: _allocate(target, widest.rank, layout.dtype) for target in placed}
     with ThreadPoolExecutor(_THREADS) as threads:
         list(threads.map(lambda target: _fill(*factors[target], placed[target], scale), placed))
@@ -58,10 +62,7 @@ def _place(update: Update, layout: Layout) -> Place | None:
         # Training on text leaves the b of a vision tower at zero, and such an update does nothing.
         if layout.elsewhere(update.name) or (not update.b.any() and _finite(update.a)):
             return None
-        raise Refusal(
-            f"it adapts {update.name}, which this model lacks or SGLang cannot apply LoRA to. "
-            f"{OTHER_MODEL} If not: {MERGE}"
-        )
+        raise layout.refusal(update.name)
     expected = _shapes(place.target, update.rank, place.outputs, update.rank)
     found = list(update.a.shape), list(update.b.shape)
     if found != expected:
@@ -97,7 +98,10 @@ def _fill(a: torch.Tensor, b: torch.Tensor, parts: list[tuple[Update, Place]], s
         start = sum(place.target.widths[: place.first])
         rescaled = update.b if update.scale == scale else update.b.float() * (update.scale / scale)
         b[..., start : start + place.outputs, : update.rank] = rescaled
-    if _finite(a) and _finite(b):
+    if place.target.order is not None:
+        b.copy_(b[..., place.target.order, :])
+    # SGLang multiplies an expert's b by the scale in the model's type.
+    if _finite(a) and _finite(b * scale if place.target.experts else b):
         return
     for update, _ in parts:
         if not (_finite(update.a) and _finite(update.b)):

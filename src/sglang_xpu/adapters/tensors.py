@@ -24,14 +24,14 @@ def read_updates(tensors: Mapping[str, torch.Tensor], options: Options, layout: 
     for module, (a, b) in _factors(tensors, layout).items():
         if "experts" in module.split("."):
             experts[module] = (a, b)
-        elif options.targets(module):
+        elif options.selection.has(module):
             updates.append(options.update(module, a, b))
         else:
             raise Refusal(
                 f"it has factors for {module}, which target_modules, exclude_modules and layers_to_transform leave "
                 "out. Use the configuration that was saved with these weights."
             )
-    if options.tied:
+    if options.selection.tied:
         _check_tying(updates, layout)
     return updates + expert_updates(experts, options, layout)
 
@@ -43,6 +43,7 @@ def _factors(tensors: Mapping[str, torch.Tensor], layout: Layout) -> dict[str, t
             found = tensor.dtype if isinstance(tensor, torch.Tensor) else type(tensor).__name__
             raise Refusal(f"{key} holds {found}. Save the adapter in float32, float16 or bfloat16.")
         name = key.removeprefix("base_model.model.")
+        _check_gathered(name, tensor)
         if match := _FACTOR.fullmatch(name):
             if match["side"] in sides[match["module"]]:
                 raise Refusal(f"it has two lora_{match['side']} for {match['module']}. Save one adapter at a time.")
@@ -58,6 +59,15 @@ def _factors(tensors: Mapping[str, torch.Tensor], layout: Layout) -> dict[str, t
         if missing := {"A", "B"} - pair.keys():
             raise Refusal(f"{module} has no lora_{missing.pop()}. Save the adapter again.")
     return {module: (pair["A"], pair["B"]) for module, pair in sides.items()}
+
+
+def _check_gathered(name: str, tensor: torch.Tensor) -> None:
+    matrix = _FACTOR.fullmatch(name) or _BASE_COPY.fullmatch(name) or name.endswith("flat_param")
+    if matrix and (tensor.ndim < 2 or not tensor.numel()):
+        raise Refusal(
+            f"{name} is {'flattened' if tensor.numel() else 'empty'}, as DeepSpeed's ZeRO-3 and FSDP leave a weight "
+            "that is spread over GPUs. Gather the weights, and save the adapter again."
+        )
 
 
 def _check_tying(updates: list[Update], layout: Layout) -> None:

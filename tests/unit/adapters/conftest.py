@@ -39,4 +39,4 @@ def layout(base):
             Target(f"{layer}.mlp.gate_up_proj", "gate_up_proj", HIDDEN, (INNER, INNER)),
             Target(f"{layer}.mlp.down_proj", "down_proj", INNER, (HIDDEN,)),
         ]
-    return Layout(targets, torch.float32)
+    return Layout(targets, torch.float32, model_type="llama")

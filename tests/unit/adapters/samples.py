@@ -50,6 +50,18 @@ def edit_config(**changes):
     return damage
 
 
+def drop_fields(*fields):
+    def damage(folder):
+        config = json.loads((folder / CONFIG).read_text())
+        (folder / CONFIG).write_text(json.dumps({key: config[key] for key in config.keys() - set(fields)}))
+
+    return damage
+
+
+def shard(folder):
+    (folder / WEIGHTS).rename(folder / "adapter_model-00001-of-00001.safetensors")
+
+
 def edit_tensor(ending, change):
     """Replaces the first tensor whose key has this ending; a change that gives None removes it."""
 
@@ -101,6 +113,12 @@ SERVED = {
     "bfloat16": Sample({"alpha_pattern": {"v_proj": 7}}, dtype=torch.bfloat16),
     "bin": Sample(save={"safe_serialization": False}),
     "harmless-options": Sample({"init_lora_weights": "orthogonal", "lora_dropout": 0.1, "bias": "all"}),
+    "trainers-keys": Sample(
+        damage=edit_config(unsloth_training_method="lora", lorap_emb_lr=1e-6, merge_weights=True, use_novelty=True)
+    ),
+    "no-rank-or-alpha": Sample(damage=drop_fields("r", "lora_alpha")),
+    "default-targets": Sample({"target_modules": None}, damage=edit_config(target_modules=None)),
+    "full-name": Sample({"target_modules": ["v_proj", "model.layers.0.mlp.up_proj"], "layers_to_transform": [1]}),
 }
 
 _EMBEDDING = {"target_modules": ["embed_tokens"]}
@@ -126,7 +144,11 @@ REFUSED = {
     "infinity": Sample(damage=edit_tensor("down_proj.lora_A.weight", last_value(-torch.inf)), cause="infinity"),
     "half-a-pair": Sample(damage=edit_tensor("up_proj.lora_B.weight", lambda tensor: None), cause="no lora_B"),
     "integers": Sample(damage=edit_tensor("lora_A.weight", torch.Tensor.char), cause="torch.int8"),
-    "unknown-option": Sample(damage=edit_config(use_novelty=True), cause="use_novelty"),
+    "unknown-option": Sample(damage=edit_config(use_novelty=True, peft_version="1.0.0"), cause="use_novelty"),
+    "huge-alpha": Sample(damage=edit_config(lora_alpha=1e40), cause="lora_alpha is 1e+40"),
+    "embedding-in-no-layer": Sample(_EMBEDDING, damage=edit_config(layers_to_transform=[0]), cause="leave out"),
+    "zero-3": Sample(damage=edit_tensor("lora_A.weight", lambda tensor: tensor.new_empty(0)), cause="is empty"),
+    "fsdp": Sample(damage=edit_tensor("lora_B.weight", torch.flatten), cause="is flattened"),
     "wrong-rank-stated": Sample(damage=edit_config(r=4), cause="give it rank 4"),
     "wrong-targets-stated": Sample(damage=edit_config(target_modules=ATTENTION), cause="leave out"),
     "not-lora": Sample(damage=edit_config(peft_type="IA3"), cause="peft_type"),
@@ -137,5 +159,9 @@ DAMAGED_FILES = {
     "truncated-bin": Sample(save={"safe_serialization": False}, damage=truncate("adapter_model.bin"), cause="damaged"),
     "truncated-config": Sample(damage=truncate(CONFIG), cause="cannot be read as JSON"),
     "no-weights": Sample(damage=lambda folder: (folder / WEIGHTS).unlink(), cause=f"neither {WEIGHTS}"),
+    "sharded": Sample(damage=shard, cause="sharded over several files"),
+    "tokens-in-a-list": Sample(
+        damage=lambda folder: (folder / "added_tokens.json").write_text('["<a>"]'), cause="from tokens to their ids"
+    ),
     "no-config": Sample(damage=lambda folder: (folder / CONFIG).unlink(), cause=f"no {CONFIG}"),
 }

@@ -114,13 +114,30 @@ def test_a_pipeline_stage_takes_its_own_layers():
     torch.testing.assert_close(deltas(*adapter, layers=[1]), {name: whole[name] for name in whole if ".1." in name})
 
 
+def test_a_model_without_experts_refuses_them_unless_they_are_on_another_stage():
+    for adapter in saved(moe_models.fused(moe_models.qwen3_moe())), moe_models.per_expert_tensors(3)[::-1]:
+        assert deltas(*adapter, layers=[]) == {}
+        with pytest.raises(Refusal, match=r"experts.*which this model lacks"):
+            convert(*adapter, Layout([], torch.float32))
+
+
+def test_a_scale_that_takes_an_expert_s_factor_past_float16_is_refused():
+    tensors = {
+        f"{FIRST}.w2.lora_A.weight": torch.ones(1, 1, INNER),
+        f"{FIRST}.w2.lora_B.weight": torch.ones(1, HIDDEN, 1) * 100,
+    }
+    half, config = Layout(layout().targets, torch.float16), {"peft_type": "LORA", "r": 1, "target_modules": ["w2"]}
+    assert convert(config | {"lora_alpha": 600}, tensors, half).scale == 600
+    with pytest.raises(Refusal, match="too large"):
+        convert(config | {"lora_alpha": 700}, tensors, half)
+
+
 @pytest.mark.parametrize(
     ("sizes", "fused_cause", "per_expert_cause"),
     [
         ({"experts": 5}, "do not fit 5 experts", "this model has 5 experts"),
         ({"experts": 3}, "give it rank 8", "this model has 3 experts"),
         ({"inner": 40}, "do not fit 6 experts", "where this model needs"),
-        ({"layers": []}, "no experts of this model", "no experts of this model"),
     ],
     ids=str,
 )
@@ -139,7 +156,7 @@ def test_an_adapter_for_another_model_is_refused(sizes, fused_cause, per_expert_
         ("2.w3", (3, HIDDEN), (INNER, 3), "the same module"),
         ("2.act", (3, HIDDEN), (INNER, 3), "configuration leaves out"),
         ("2.inner.up_proj", (3, HIDDEN), (INNER, 3), "no projection of a routed expert"),
-        ("base_layer", (0, HIDDEN), (2 * INNER, 0), "do not fit"),
+        ("base_layer", (0, HIDDEN), (2 * INNER, 0), "is empty"),
         ("base_layer", (3 * EXPERTS, HIDDEN), (2 * INNER, 3 * EXPERTS), "overlap"),
     ],
 )

@@ -1,5 +1,6 @@
 """Hand-made adapters: other models' names, pipeline stages, and configurations as people mistype them."""
 
+import contextlib
 import re
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from sglang_xpu.adapters import Layout, Refusal, SavedWeight, Target, convert
 
-CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": "all-linear"}
+CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": ".*"}
 QKV = Target("model.layers.0.qkv_proj", "qkv_proj", 4, (8, 2, 2))
 QKVZ = Target("model.layers.1.linear_attn.in_proj_qkvz", "in_proj_qkvz", 4, (2, 2, 6, 6))
 LAYOUT = Layout([QKV, QKVZ], torch.float32)
@@ -96,7 +97,7 @@ def test_tied_factors_that_have_drifted_apart_are_refused():
     ("field", "value"),
     [
         *[("r", value) for value in ("2", 0, 2.5, None, True)],
-        *[("lora_alpha", value) for value in ("4", None, float("nan"))],
+        *[("lora_alpha", value) for value in ("4", None, float("nan"), 1e40, 10**400)],
         ("use_rslora", "false"),
         ("rank_pattern", {"(": 2}),
         ("alpha_pattern", {"q_proj": "8"}),
@@ -107,8 +108,8 @@ def test_tied_factors_that_have_drifted_apart_are_refused():
         ("layers_to_transform", "0"),
         ("layers_to_transform", [1]),
         *[("init_lora_weights", value) for value in ("loftq", "pissa_niter_4", "corda", "astra", "lora_ga", "new")],
-        ("useRslora", True),
     ],
+    ids=lambda value: f"{value!s:.20}",
 )
 def test_a_mistyped_field_is_named(field, value):
     with pytest.raises(Refusal, match=field):
@@ -119,5 +120,26 @@ def test_whole_numbers_may_have_a_point():
     assert convert(CONFIG | {"r": 2.0, "layers_to_transform": [0.0]}, factors(QUERY, 8), LAYOUT).rank == 2
 
 
+@pytest.mark.parametrize(
+    ("version", "newer"),
+    [(None, False), ("0.9.0", False), ("0.22.0", False), ("0.22.1.dev0@a1", True), ("0.100.0", True)],
+)
+def test_an_unknown_option_is_refused_only_from_a_newer_peft(version, newer, caplog):
+    config = CONFIG | {"peft_version": version, "merge_weights": True, "useRslora": True}
+    with pytest.raises(Refusal, match="useRslora") if newer else contextlib.nullcontext():
+        assert convert(config, factors(QUERY, 8), LAYOUT).scale == 2
+        assert "useRslora" in caplog.text and "merge_weights" not in caplog.text
+
+
+def test_a_scale_that_float16_cannot_hold_is_refused():
+    with pytest.raises(Refusal, match="lora_alpha gives it a scale of 500000"):
+        convert(CONFIG | {"lora_alpha": 1e6}, factors(QUERY, 8), Layout([QKV], torch.float16))
+
+
 def test_an_unknown_option_that_is_off_changes_nothing():
-    assert convert(CONFIG | {"use_novelty": False, "novelty_config": None}, factors(QUERY, 8), LAYOUT).scale == 2
+    assert (
+        convert(
+            CONFIG | {"peft_version": "9.0.0", "use_novelty": False, "novelty_config": None}, factors(QUERY, 8), LAYOUT
+        ).scale
+        == 2
+    )

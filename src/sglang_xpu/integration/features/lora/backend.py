@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 import torch
@@ -64,6 +64,7 @@ class XpuLoRABackend(BaseLoRABackend):
     name = "xpu"
     skip_inactive_dense_lora = True
     supports_prefill_cuda_graph = True
+    unserved: ClassVar = {"kv_b_proj": "which the LoRA back end xpu does not serve. Use --lora-backend triton."}
 
     def __init__(self, max_device_loras: int, device: torch.device, **kwargs: Any) -> None:
         super().__init__(max_device_loras, device)

@@ -1,46 +1,96 @@
-"""Reads from a loaded model which modules can take LoRA, and their sizes."""
+"""Reads from a loaded model which modules can take LoRA, their sizes, and why the others cannot."""
 
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from sglang.srt.layers.linear import LinearBase, MergedColumnParallelLinear, QKVParallelLinear
+from sglang.srt.layers import linear
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.utils import PPMissingLayer
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from sglang.srt.lora import utils as lora_utils
+from sglang.srt.runtime_context import get_parallel
 
 from sglang_xpu.adapters import Layout, SavedWeight, Target
 from sglang_xpu.adapters.layout import canonical, layer_of
+from sglang_xpu.adapters.refusal import MERGE
+from sglang_xpu.integration.features.lora import rows
+from sglang_xpu.integration.features.lora.wrappers import of_transformers
+
+# A model may read a linear's weight without calling it, which would skip the update in silence. So we take only those
+# that SGLang names, those that transformers' own code calls, and these, by the class that calls them.
+CALLED = {
+    "DeepseekV2AttentionMLA": ("q_proj", "kv_a_proj_with_mqa"),
+    "Gemma4DecoderLayer": ("per_layer_input_gate", "per_layer_projection"),
+    "Gemma4TextModel": ("per_layer_model_projection",),
+    "GraniteMoeSharedMLP": ("input_linear", "output_linear"),
+    "Lfm2MLP": ("w1", "w2", "w3"),
+    "PhiAttention": ("dense",),
+    "PhiMLP": ("fc1", "fc2"),
+}
+_PROJECTIONS = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "dense", "fc1", "fc2"}
+_PLAIN = (linear.ColumnParallelLinear, linear.RowParallelLinear, linear.ReplicatedLinear)
+
+_OUTSIDE = f"which is outside the language model's layers, where SGLang applies no LoRA. {MERGE}"
+_PASSED_BY = f"which SGLang does not pass through LoRA in this model. {MERGE}"
+
+Found = Iterator[Target | tuple[str, str]]  # or a module and its obstacle
 
 
-def read_layout(model: Any, dtype: torch.dtype) -> None:
-    """Call it before SGLang wraps the modules for LoRA."""
+def read_layout(model: Any, dtype: torch.dtype, unserved: dict[str, str]) -> None:
+    """Call it before SGLang wraps the modules. `unserved` has the obstacle for each kind that the back end lacks."""
     # With duplicates, since a tied lm_head is the embedding under a second name.
     modules = dict(model.named_modules(remove_duplicate=False))
-    absent = tuple(f"{canonical(name)}." for name, module in modules.items() if isinstance(module, PPMissingLayer))
-    targets = [*_vocabulary(modules), *_in_layers(model)]
-    model.xpu_layout = Layout(targets, dtype, elsewhere=lambda name: f"{canonical(name)}.".startswith(absent))
+    absent = [name for name, module in modules.items() if isinstance(module, PPMissingLayer)]
+    if not get_parallel().pp_group.is_last_rank and "lm_head" not in modules:
+        absent.append("lm_head")
+    others = tuple(f"{canonical(name)}." for name in absent)
+    found = [*_vocabulary(model, modules), *_layers(model, modules, unserved)]
+    obstacles = dict(item for item in found if isinstance(item, tuple))
+    # The pool has one buffer for each kind in a layer, so two modules of a kind would get each other's update.
+    targets = [item for item in found if isinstance(item, Target)]
+    buffers = Counter(map(buffer_of, targets))
+    shared = f"but SGLang's pool has room for only one module of that name in a layer. {MERGE}"
+    obstacles |= {target.module: shared for target in targets if buffers[buffer_of(target)] > 1}
+    model.xpu_layout = Layout(
+        [target for target in targets if buffers[buffer_of(target)] == 1],
+        dtype,
+        lambda name: f"{canonical(name)}.".startswith(others),
+        obstacles,
+        getattr(model.config, "model_type", ""),
+    )
 
 
 def layout_of(model: Any) -> Layout:
     return model.xpu_layout
 
 
-def _vocabulary(modules: dict[str, Any]) -> Iterator[Target]:
-    for name, module in modules.items():
+def buffer_of(target: Target) -> tuple[str, int]:
+    """Its name and layer in the pool. A linear that lies between the layers is filed under the first."""
+    return f"{target.kind}_moe" if target.experts else target.kind, layer_of(target.module) or 0
+
+
+def _vocabulary(model: Any, modules: dict[str, Any]) -> Found:
+    named = {name: module for name, module in modules.items() if canonical(name) in lora_utils.EMBEDDING_NAMES}
+    heads = "lm_head" in map(canonical, named) or any(isinstance(each, ParallelLMHead) for each in modules.values())
+    headless = not heads and getattr(model, "logits_processor", None) is not None
+    if headless:
+        yield "lm_head", f"but SGLang builds this model with no head: it reads the embedding's weight. {MERGE}"
+    for name, module in named.items():
         kind = canonical(name)
-        if kind not in ("embed_tokens", "lm_head") or not isinstance(module, VocabParallelEmbedding):
-            continue
-        # Where an embedding scales its own output peft scales the update too, and SGLang would not.
-        if kind == "embed_tokens" and type(module).forward is not VocabParallelEmbedding.forward:
-            continue
-        if kind == "lm_head" and not isinstance(module, ParallelLMHead) and name != "lm_head":
-            continue
-        words, width = module.org_vocab_size, module.embedding_dim
-        inputs, outputs = (words, width) if kind == "embed_tokens" else (width, words)
-        yield Target(name, kind, inputs, (outputs,), base=_saved_weight(module))
+        if headless:
+            yield name, f"which SGLang also uses as this model's head, where the update does not belong. {MERGE}"
+        elif hasattr(module, "embed_scale"):
+            yield name, f"but this model's embedding scales its output, and SGLang's LoRA does not. {MERGE}"
+        elif not isinstance(module, ParallelLMHead) and (
+            type(module).forward is not VocabParallelEmbedding.forward or (kind == "lm_head" and name != kind)
+        ):
+            yield name, _PASSED_BY
+        else:
+            words, width = module.org_vocab_size, module.embedding_dim
+            inputs, outputs = (words, width) if kind == "embed_tokens" else (width, words)
+            yield Target(name, kind, inputs, (outputs,), base=_saved_weight(module))
 
 
 def _saved_weight(module: Any) -> SavedWeight | None:
@@ -51,53 +101,71 @@ def _saved_weight(module: Any) -> SavedWeight | None:
     return SavedWeight(weight.detach()[: shard.num_org_elements], shard.org_vocab_start_index)
 
 
-def _in_layers(model: Any) -> list[Target]:
-    # A model may read another linear's weight without calling it, which would skip the update in silence.
+def _layers(model: Any, modules: dict[str, Any], unserved: dict[str, str]) -> Found:
     kinds = lora_utils.auto_detect_lora_target_modules(model) | set(getattr(model, "supported_lora_modules", ()))
     applies = getattr(model, "should_apply_lora", lambda name: True)
-    targets: list[Target] = []
+    # A tower numbers its layers too.
+    decoder = "layers." if any(canonical(name).startswith("layers.") for name in modules) else ""
     for name, module in model.named_modules():
-        if layer_of(name) is None or not applies(name):
-            continue
-        parts = name.split(".")
-        kind = next((kind for kind in (".".join(parts[-2:]), parts[-1]) if kind in kinds), None)
-        if isinstance(module, FusedMoE):
-            targets += _experts(name, module)
-        elif kind and isinstance(module, LinearBase):
-            widths = _widths(kind, module, model)
-            if len(widths) == lora_utils.get_stacked_multiply(kind, model):
-                targets.append(Target(name, kind, module.input_size, widths))
-    # The pool has one buffer for each kind in a layer, so two modules of a kind would get each other's update.
-    buffers = Counter(map(_buffer, targets))
-    return [target for target in targets if buffers[_buffer(target)] == 1]
+        parent, _, leaf = name.rpartition(".")
+        path = canonical(name)
+        called = any(leaf in CALLED.get(owner.__name__, ()) for owner in type(modules[parent]).__mro__)
+        known = kinds | _PROJECTIONS if of_transformers(module) else kinds
+        kind = leaf if called else next((x for x in (".".join(name.split(".")[-2:]), leaf) if x in known), None)
+        if not called and (layer_of(name) is None or not path.startswith(decoder)):
+            if decoder and path not in ("", "layers", *lora_utils.EMBEDDING_NAMES) and "." not in path:
+                yield name, _OUTSIDE
+        elif isinstance(module, FusedMoE):
+            yield from _experts(name, module) if applies(name) else [(name, _PASSED_BY)]
+        elif kind in unserved:
+            yield name, unserved[kind]
+        elif kind and _is_plain(module) and (called or applies(name)):
+            yield _linear(name, kind, module, modules[parent], model)
+        elif path.count(".") > 1 and next(module.children(), None) is None:
+            yield name, _PASSED_BY
 
 
-def _buffer(target: Target) -> tuple[int | None, str, bool]:
-    return layer_of(target.module), target.kind, bool(target.experts)
+def _is_plain(module: Any) -> bool:
+    """LoRA's wrapper does the layer's work in its place, and knows only the work of these."""
+    if isinstance(module, linear.QKVParallelLinear) and module.v_head_size != module.head_size:
+        return False
+    return of_transformers(module) or any(type(module).forward is plain.forward for plain in _PLAIN)
 
 
-def _widths(kind: str, linear: Any, model: Any) -> tuple[int, ...]:
-    if isinstance(linear, QKVParallelLinear):  # its output_sizes count the KV heads that ranks replicate
-        heads = linear.total_num_kv_heads
-        return linear.total_num_heads * linear.head_size, heads * linear.head_size, heads * linear.v_head_size
-    if isinstance(linear, MergedColumnParallelLinear):
-        return tuple(linear.output_sizes)
+def _linear(name: str, kind: str, module: Any, parent: Any, model: Any) -> Target:
+    config, widths = model.config.get_text_config(), (module.output_size,)
+    if isinstance(module, linear.QKVParallelLinear):  # its output_sizes count the KV heads that ranks replicate
+        queries, keys = module.total_num_heads * module.head_size, module.total_num_kv_heads * module.head_size
+        order = rows.pairs_apart(queries + keys, keys, module.head_size) if rows.parts_pairs(model) else None
+        same = getattr(config, "attention_k_eq_v", False) and config.layer_types[layer_of(name)] == "full_attention"
+        return Target(name, kind, module.input_size, (queries, keys, keys), order=order, keys_as_values=same)
+    if isinstance(module, linear.MergedColumnParallelLinear):
+        if rows.shards_whole(parent):
+            return Target(name, kind, module.input_size, widths, order=rows.by_rank(module))
+        if len(module.output_sizes) == lora_utils.get_stacked_multiply(kind, model):
+            return Target(name, kind, module.input_size, tuple(module.output_sizes))
     if kind == "fused_qkv_a_proj_with_mqa":
-        query = model.config.get_text_config().q_lora_rank
-        return query, linear.output_size - query
-    return (linear.output_size,)
+        return Target(name, kind, module.input_size, (config.q_lora_rank, module.output_size - config.q_lora_rank))
+    return Target(name, kind, module.input_size, widths)
 
 
-def _experts(name: str, layer: Any) -> list[Target]:
+def _experts(name: str, layer: Any) -> Found:
     runner = layer.moe_runner_config
     # Given an alpha, SGLang interleaves the rows of lora_B, whether or not the model does. The kernels then give each
     # half of the rows a slice's lora_A, which is right only because peft has one lora_A for both.
     alternate = runner.gemm1_alpha is not None
-    if (alternate and not runner.gate_up_interleaved) or runner.apply_router_weight_on_input or not runner.is_gated:
-        return []
+    unfit = {
+        "are clamped but do not interleave gate and up": alternate and not runner.gate_up_interleaved,
+        "take the router's weight on their input": runner.apply_router_weight_on_input,
+        "have no gate": not runner.is_gated,
+    }
+    if cause := next((cause for cause, holds in unfit.items() if holds), None):
+        yield name, f"but SGLang's LoRA does not serve experts that {cause}, as this model's do. {MERGE}"
+        return
+    if layer.num_fused_shared_experts:
+        fused = "which SGLang has fused with the routed experts. Start the server with --disable-shared-experts-fusion."
+        yield from ((f"{name.rpartition('.')[0]}.{leaf}", fused) for leaf in ("shared_expert", "shared_experts"))
     experts = layer.num_experts - layer.num_fused_shared_experts
     hidden, inner = layer.hidden_size, layer.intermediate_size_per_partition * layer.moe_tp_size
-    return [
-        Target(f"{name}.gate_up_proj", "gate_up_proj", hidden, (inner, inner), experts, alternate=alternate),
-        Target(f"{name}.down_proj", "down_proj", inner, (hidden,), experts),
-    ]
+    yield Target(f"{name}.gate_up_proj", "gate_up_proj", hidden, (inner, inner), experts, alternate=alternate)
+    yield Target(f"{name}.down_proj", "down_proj", inner, (hidden,), experts)

@@ -36,17 +36,39 @@ class _WithAdapter:
         return self._manager.generate_request(request, *args, **kwargs)
 
 
-def _create_responses(serving: Any, request: Any, raw_request: Any = None) -> Any:
-    if request.model and (adapter := serving._resolve_lora_path(request.model, None)):
+def _using(serving: Any, adapter: str | None) -> Any:
+    if adapter:
         serving = copy.copy(serving)
         serving.tokenizer_manager = _WithAdapter(serving.tokenizer_manager, adapter)
-    return type(serving).create_responses(serving, request, raw_request)
+    return serving
 
 
-def _wrap_responses(result: None, serving: Any, tokenizer_manager: Any) -> None:
-    # The handler's class is no target for a seam: SGLang serves on if its module cannot be imported.
-    if hasattr(serving, "create_responses"):
-        serving.create_responses = functools.partial(_create_responses, serving)
+def _create_responses(serving: Any, request: Any, raw_request: Any = None) -> Any:
+    adapter = request.model and serving._resolve_lora_path(request.model, None)
+    return type(serving).create_responses(_using(serving, adapter), request, raw_request)
+
+
+def _create_transcription(serving: Any, audio_data: bytes, model: str, **options: Any) -> Any:
+    adapter = serving._resolve_lora_path(model, None)
+    return type(serving).create_transcription(_using(serving, adapter), audio_data, model, **options)
+
+
+def _wrap_handlers(result: None, serving: Any, tokenizer_manager: Any) -> None:
+    # The handlers' classes are no target for a seam: SGLang serves on if one's module cannot be imported.
+    for name, handler in (("create_responses", _create_responses), ("create_transcription", _create_transcription)):
+        if hasattr(serving, name):
+            setattr(serving, name, functools.partial(handler, serving))
+
+
+def _ollama(handle: Callable[..., Any], serving: Any, request: Any, raw_request: Any) -> Any:
+    """In Ollama's names a tag follows the colon, so only an adapter that we know counts."""
+    manager, base = serving.tokenizer_manager, serving.tokenizer_manager.served_model_name
+    spellings = request.model, request.model.removesuffix(":latest"), request.model.removeprefix(f"{base}:")
+    adapter = next((name for name in spellings if name != base and name in manager.lora_ref_cache), None)
+    serving = _using(serving, adapter)
+    if adapter:
+        serving.tokenizer_manager.served_model_name = request.model  # the reply names it
+    return handle(serving, request, raw_request)
 
 
 def _classify(result: Any, serving: Any, request: Any, raw_request: Any = None) -> None:
@@ -66,9 +88,9 @@ SEAMS = (
         f"{OPENAI}.serving_base.OpenAIServingBase.__init__",
         "self, tokenizer_manager",
         "after",
-        reason="/v1/responses accepts an adapter's name, then answers with the base model.",
+        reason="/v1/responses and transcriptions accept an adapter's name, then answer with the base model.",
         until="It passes lora_path on.",
-        hook=_wrap_responses,
+        hook=_wrap_handlers,
     ),
     Seam(
         f"{OPENAI}.serving_classify.OpenAIServingClassify._convert_to_internal_request",
@@ -77,6 +99,17 @@ SEAMS = (
         reason="/v1/classify does the same.",
         until="It passes lora_path on.",
         hook=_classify,
+    ),
+    *(
+        Seam(
+            f"sglang.srt.entrypoints.ollama.serving.OllamaServing.handle_{route}",
+            "self, request, raw_request",
+            "around",
+            reason=f"/api/{route} does the same.",
+            until="It passes lora_path on.",
+            hook=_ollama,
+        )
+        for route in ("chat", "generate")
     ),
     relies_on(
         f"{OPENAI}.serving_base.OpenAIServingBase._resolve_lora_path",
