@@ -1,13 +1,25 @@
 """Adapters that peft wrote, through the real engine: each is served as peft computes it, or refused at load."""
 
+import asyncio
 import json
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from tests.harness import TOLERANCE, EngineError, models, reference, serve
-from tests.unit.adapters.samples import CONFIG, DAMAGED_FILES, POOL_RANK, REFUSED, SERVED, WEIGHTS, Sample
+from tests.unit.adapters.samples import (
+    CONFIG,
+    DAMAGED_FILES,
+    POOL_RANK,
+    REFUSED,
+    SERVED,
+    WEIGHTS,
+    Sample,
+    edit_tensor,
+    last_value,
+)
 
 POOL = {"max_lora_rank": POOL_RANK, "lora_target_modules": ["all"], "max_device_loras": 8}
 OTHER_BACKENDS = [pytest.param(name, marks=pytest.mark.full) for name in ("triton", "csgmv", "torch_native")]
@@ -101,12 +113,44 @@ def test_an_adapter_by_its_name_on_the_hub(tmp_path):
         assert_served(engine, ["poet"], {"poet": folder})
 
 
+def _held(scheduler):
+    return sorted(ref.lora_name for ref in scheduler.tp_worker.model_runner.lora_manager.lora_refs.values())
+
+
+def _load_while_decoding(engine, folder):
+    async def both():
+        options = {"max_new_tokens": 12, "ignore_eos": True}
+        busy = [engine.async_generate(input_ids=reference.prompt(4, seed), sampling_params=options) for seed in (0, 1)]
+        return await asyncio.gather(*busy, later())
+
+    async def later():
+        await asyncio.sleep(0.2)
+        return await engine.async_load_lora_adapter("new", folder)
+
+    return engine.loop.run_until_complete(both())[-1]
+
+
 @pytest.mark.full
 @pytest.mark.simulator
-def test_each_stage_of_a_pipeline_takes_its_part(write):
+@pytest.mark.parametrize("parallel", ["pp_size", "tp_size"])
+def test_each_rank_takes_its_part_and_a_load_that_one_refuses_fails_on_all(parallel, write, tmp_path):
+    """A stage reads only its own layers' factors, and a TP rank only its own rows of the saved embedding."""
     folders = {name: write(name) for name in ("rank-pattern", "vocabulary-regex", "one-layer")}
-    with serve(models.llama(), adapters=folders, pp_size=2) as engine:
-        assert_served(engine, [*folders, None])
+    broken = {"differs": write("trained-embedding"), "is not a folder": str(tmp_path / "absent")}
+    for layer in 0, 1:
+        damage = edit_tensor(f"{layer}.mlp.up_proj.lora_B.weight", last_value(torch.nan))
+        broken[f"{layer}.mlp.up_proj has NaN"] = Sample(damage=damage).write(models.llama(), tmp_path / str(layer))
+    with serve(
+        models.llama(), adapters=folders, env={"SGLANG_XPU_PROVIDER": "torch"}, **POOL, **{parallel: 2}
+    ) as engine:
+        for cause, folder in broken.items():
+            for refused in engine.load_lora_adapter("new", folder), engine.call(_load_while_decoding, folder):
+                assert not refused.success and cause in refused.error_message
+                assert sorted(refused.loaded_adapters) == sorted(folders)
+            assert engine.in_workers(_held) == [sorted(folders)] * 2
+        assert engine.call(_load_while_decoding, write("plain")).success
+        assert not engine.load_lora_adapter("new", write("rslora")).success
+        assert_served(engine, [*folders, "new", None], {"new": write("plain")})
 
 
 @pytest.mark.parametrize(
@@ -116,7 +160,10 @@ def test_each_stage_of_a_pipeline_takes_its_part(write):
         pytest.param("wider-model", {}, "another base model", marks=pytest.mark.full),
         pytest.param("truncated-weights", {}, "truncated", marks=pytest.mark.full),
         pytest.param(
-            "regex", {"lora_target_modules": ["q_proj"]}, "gate_up_proj.*not included", marks=pytest.mark.full
+            "regex",
+            {"lora_target_modules": ["q_proj"]},
+            "gate_up_proj, and the pool holds only qkv_proj",
+            marks=pytest.mark.full,
         ),
     ],
 )
