@@ -9,7 +9,7 @@ import sglang_xpu
 from sglang_xpu import discovery, ops
 
 ROOT = Path(sglang_xpu.__file__).parent
-BASE = {"__version__", "settings", "device", "discovery", "wheel"}
+BASE = {"__version__", "settings", "device", "discovery", "wheel", "configuration"}
 MAY_IMPORT = {
     "ops": BASE,
     "simulator": BASE,
@@ -18,7 +18,8 @@ MAY_IMPORT = {
     "providers": BASE | {"ops"},
     "integration": BASE | {"ops", "adapters", "formats", "providers", "SGLang"},
     "bench": BASE | {"ops", "providers", "integration"},
-    "cli": BASE | {"ops", "adapters", "formats", "providers", "integration", "bench", "simulator"},
+    "check": BASE | {"providers"},
+    "cli": BASE | {"ops", "adapters", "formats", "providers", "integration", "bench", "check", "simulator"},
 }
 
 

@@ -1,0 +1,70 @@
+"""A model's configuration as transformers reads it. That reading is what "right" means everywhere in this project."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Fields = dict[str, Any]  # as in config.json
+
+_ROPE = ("rope_scaling", "rope_parameters")
+_FLOAT = "__float__"  # how transformers saves infinity
+_OLDER_POOLING = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+
+
+def overridden(fields: Fields, overrides: Fields) -> Fields:
+    """With the changes of --json-model-override-args. Rope keeps what they do not name."""
+    fields = copy.deepcopy(fields)
+    text = fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
+    for key, value in overrides.items():
+        if key in _ROPE and isinstance(value, dict):
+            rope: Fields = next(filter(None, [text.pop(name, None) for name in _ROPE]), {})
+            kept = {name: each for name, each in rope.items() if not (name == "rope_type" and "type" in value)}
+            text["rope_parameters"] = kept | value
+        elif key == "rope_theta":
+            text[key] = value
+            (text.get("rope_parameters") or {}).pop(key, None)
+        elif key.endswith("_config") and isinstance(value, dict) and isinstance(fields.get(key), dict):
+            fields[key] = overridden(fields[key], value)
+        else:
+            fields[key] = value
+    return fields
+
+
+def read(fields: Fields) -> Any:
+    """None if transformers does not define this type of model. Not AutoConfig, where SGLang puts classes of its own."""
+    import transformers
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    name = CONFIG_MAPPING_NAMES.get(fields.get("model_type", ""))
+    plain = json.loads(json.dumps(fields), object_hook=lambda each: float(each[_FLOAT]) if _FLOAT in each else each)
+    return name and getattr(transformers, name).from_dict(plain)
+
+
+class Pooling(NamedTuple):
+    """What sentence-transformers does with a model's last hidden states."""
+
+    modes: tuple[str, ...]  # such as "mean", "cls" or "lasttoken". Several are joined end to end.
+    normalised: bool
+    others: tuple[str, ...]  # further modules, such as "Dense"
+
+
+def pooling(model: str, revision: str | None = None) -> Pooling | None:
+    """None if the model has no such files."""
+    from transformers.utils import cached_file
+
+    def load(name: str, required: bool) -> Any:
+        path = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=required)
+        try:
+            return path and json.loads(Path(path).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is not JSON: {error}") from None
+
+    modules = {each["type"].rpartition(".")[2]: each["path"] for each in load("modules.json", False) or ()}
+    if "Pooling" not in modules:
+        return None
+    saved = load(f"{modules['Pooling']}/config.json", True)
+    older = [key.removeprefix("pooling_mode_") for key, on in saved.items() if key.startswith("pooling_mode_") and on]
+    modes = saved.get("pooling_mode") or [_OLDER_POOLING.get(mode, mode) for mode in older]
+    others = tuple(name for name in modules if name not in ("Transformer", "Pooling", "Normalize"))
+    return Pooling((modes,) if isinstance(modes, str) else tuple(modes), "Normalize" in modules, others)
