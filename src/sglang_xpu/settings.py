@@ -27,6 +27,11 @@ def strict() -> bool:
     return _switch("SGLANG_XPU_STRICT")
 
 
+def insists() -> bool:
+    """Whether a model that is known to be served wrongly starts all the same."""
+    return _switch("SGLANG_XPU_INSIST")
+
+
 def device_kind() -> str:
     """The kind of torch device that we activate on."""
     kind = _text("SGLANG_XPU_DEVICE") or "xpu"

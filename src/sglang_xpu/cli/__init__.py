@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def require_settings() -> None:
     """Stops if one of our environment variables cannot be read."""
     try:
-        for read in settings.disabled, settings.strict, settings.device_kind, settings.providers:
+        for read in settings.disabled, settings.strict, settings.insists, settings.device_kind, settings.providers:
             read()
     except ValueError as error:
         raise Stop(str(error)) from None

@@ -193,7 +193,7 @@ class TritonAttnBackend(triton_backend.TritonAttnBackend):
             out = attend(spec, q, k, v, cache, batch, layer.scaling, sinks, mask)
         else:
             out = providers.serve("paged_attention.prompt")(spec, q, k, v, batch, layer.scaling, sinks)
-        return out.view(q.shape) if spec.head_size == spec.value_size else out
+        return out  # [tokens, heads x size] whatever q's shape, as Gemma 3n needs
 
 
 def _adopt(result: None, backend: Any, model_runner: Any, *args: Any, dllm_fa4: bool = False, **kwargs: Any) -> None:

@@ -38,7 +38,7 @@ class Needs:
         dense = 3 * (largest("intermediate_size", "shared_expert_intermediate_size", "n_inner") or 4 * hidden)
         choices = largest("num_experts_per_tok", "top_k_experts", "moe_topk")
         routed = choices * (3 * (largest("moe_intermediate_size") or dense // 3) + hidden * tp_size)
-        attention = 8 * model.num_attention_heads * model.head_dim
+        attention = 8 * (model.num_attention_heads or 0) * (model.head_dim or 0)  # Mamba has none
         linear = 12 * largest("linear_num_value_heads") * largest("linear_value_head_dim")
         widest = max(dense + routed, attention, linear) // tp_size
         token = (6 * hidden + widest) * model.dtype.itemsize
