@@ -1,5 +1,7 @@
 """The specs of a model that is not loaded. SGLang builds it on the meta device, which takes no memory or weights."""
 
+import contextlib
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,20 +33,27 @@ def specs(model: str, lora_rank: int = 0, **flags: Any) -> Specs:
     if lora_rank:
         lora = {"max_lora_rank": lora_rank, "lora_target_modules": ["all"], "lora_backend": "xpu"}
         flags = {"enable_lora": True} | lora | flags
-    args = ServerArgs(model_path=model, skip_tokenizer_init=True, **flags)
+    with built(ServerArgs(model_path=model, skip_tokenizer_init=True, **flags)) as layers:
+        return layers.specs()
+
+
+@contextlib.contextmanager
+def built(args: ServerArgs) -> Iterator[Layers]:
+    """Inside the block, SGLang's context is that of the server's first worker."""
     args.resolve_once()
     args.check_server_args()
     context = runtime_context.create_context(args, role="scheduler", ranks=runtime_context.SpawnRanks(0, gpu_id=0))
     with runtime_context.use_context(context), context.parallel.override(**_groups(context.parallel)):
         initialize_moe_config()
-        return _build(args).specs()
+        yield _build(args)
 
 
 def _groups(parallel: Any) -> dict[str, Any]:
     """Layers ask their process groups for a size and a rank, which needs no other process."""
 
     def first_of(size: int) -> SimpleNamespace:
-        return SimpleNamespace(world_size=size, rank_in_group=0, cpu_group=None, is_first_rank=True, is_last_rank=True)
+        links = {"cpu_group": None, "device_group": SimpleNamespace(rank=lambda: 0, size=lambda: size)}
+        return SimpleNamespace(world_size=size, rank=0, rank_in_group=0, is_first_rank=True, is_last_rank=True, **links)
 
     kinds = ("tp", "pp", "attn_tp", "attn_cp", "moe_ep", "moe_tp", "moe_dp")
     return {f"{kind}_group": first_of(getattr(parallel, f"{kind}_size")) for kind in kinds}
@@ -62,10 +71,14 @@ def _build(args: ServerArgs) -> Layers:
     if not lora.enable_lora:
         return Layers(model, config, None)
     pool = {"max_lora_rank": lora.max_lora_rank, "target_modules": lora.lora_target_modules}
-    with _LiteralsOnCpu():
-        manager = LoRAManager(
-            model, config.hf_config, lora.max_device_loras, load, config.dtype, args, lora.lora_backend, **pool
-        )
+    pool |= {"lora_paths": lora.lora_paths}
+    try:
+        with _LiteralsOnCpu():
+            manager = LoRAManager(
+                model, config.hf_config, lora.max_device_loras, load, config.dtype, args, lora.lora_backend, **pool
+            )
+    except RuntimeError as error:  # how SGLang passes on an adapter's refusal
+        raise ValueError(str(error)) from error
     return Layers(model, config, manager)
 
 

@@ -47,11 +47,11 @@ class DoesNotFit(ValueError):
         )
 
 
-def _free() -> float:
+def free() -> float:
     return float(get_available_gpu_memory(settings.device_kind(), device.module().current_device()))
 
 
-def _roundable(model: Any, model_config: Any) -> float:
+def roundable(model: Any, model_config: Any) -> float:
     """The GiB of 16-bit weights that --quantization would round."""
     if model_config.quantization or sglang_provider.keeps("quant"):
         return 0.0
@@ -64,7 +64,7 @@ def _roundable(model: Any, model_config: Any) -> float:
 
 
 def _construct(construct: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
-    free = _free()
+    before = free()
     try:
         return construct(model_config, *args, **kwargs)
     except RuntimeError:  # a driver that has run out does not always raise OutOfMemoryError
@@ -72,8 +72,8 @@ def _construct(construct: Callable[..., Any], model_config: Any, *args: Any, **k
         with torch.device("meta"):
             model = construct(model_config, *args, **kwargs)
         weights = sum(weight.nbytes for weight in model.parameters()) / GIB
-        if weights > free * get_schedule().mem_fraction_static:
-            raise DoesNotFit(free, weights, _roundable(model, model_config)) from None
+        if weights > before * get_schedule().mem_fraction_static:
+            raise DoesNotFit(before, weights, roundable(model, model_config)) from None
         raise
 
 
@@ -81,10 +81,10 @@ def _size_cache(measure: Callable[..., int], configurator: Any, pre_model_load_m
     try:
         return measure(configurator, pre_model_load_memory)
     except ValueError:
-        weights = pre_model_load_memory - _free()
+        weights = pre_model_load_memory - free()
         if weights + LEAST_CACHE > pre_model_load_memory * get_schedule().mem_fraction_static:
-            roundable = _roundable(configurator.model, configurator.model_config)
-            raise DoesNotFit(pre_model_load_memory, weights, roundable) from None
+            rounded = roundable(configurator.model, configurator.model_config)
+            raise DoesNotFit(pre_model_load_memory, weights, rounded) from None
         raise
 
 

@@ -1,0 +1,124 @@
+"""The requests that a model is tried on, and how far their answers are from transformers'."""
+
+import copy
+import random
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sglang_xpu.check.findings import Finding
+from sglang_xpu.configuration import Pooling
+
+SCORED, NEW = 24, 4  # of a prompt's last tokens, and of new ones
+CHUNK = 64  # the engine's prefill is cut into pieces of this
+GREEDY = {"temperature": 0, "max_new_tokens": NEW, "ignore_eos": True}
+EXACT = 3e-4  # the error that is always allowed in float32
+NOISE = 4  # how many times transformers' own error at that precision is allowed
+
+
+class Asked(NamedTuple):
+    """One request, and what came back."""
+
+    name: str
+    inputs: dict[str, Tensor]  # for transformers
+    new: list[int]
+    served: Tensor  # the logprobs of the prompt's last tokens and of the new ones; or an embedding
+
+
+def prompts(lengths: list[int], context: int) -> list[list[list[int]]]:
+    """Two batches. The first has a short prompt, one of two chunks, and for each length one that decodes past it.
+
+    The second makes them longer, and well past each length, so it finds their starts in the cache.
+    """
+
+    def words(seed: int, count: int) -> list[int]:
+        return random.Random(seed).choices(range(40, 250), k=max(min(count, context - NEW - 8), 2))
+
+    sizes = [CHUNK + 9, *(length - 1 for length in sorted(set(lengths)))]
+    longer = [words(size, size + max(size // 8, 2 * SCORED)) for size in sizes]
+    return [[words(0, 5), *(words(size, size) for size in sizes)], longer]
+
+
+def request(batch: list[list[int]], adapter: str | None = None) -> dict[str, Any]:
+    starts = [max(len(ids) - SCORED - 1, 0) for ids in batch]
+    asked = {"input_ids": batch, "sampling_params": GREEDY, "return_logprob": True, "logprob_start_len": starts}
+    return asked | {"lora_path": adapter and [adapter] * len(batch)}
+
+
+def generated(name: str, inputs: dict[str, Tensor], answer: dict[str, Any]) -> Asked:
+    rows = answer["meta_info"]["input_token_logprobs"][1:] + answer["meta_info"]["output_token_logprobs"]
+    served = torch.tensor([torch.nan if row[0] is None else row[0] for row in rows])
+    return Asked(name, inputs, [row[1] for row in answer["meta_info"]["output_token_logprobs"]], served)
+
+
+def _grown(inputs: dict[str, Tensor], new: list[int]) -> dict[str, Tensor]:
+    tail = torch.tensor([new], dtype=torch.long)
+    tails = {
+        "input_ids": tail,
+        "attention_mask": tail * 0 + 1,
+        "token_type_ids": tail * 0,
+        "mm_token_type_ids": tail * 0,
+    }
+    return inputs | {key: torch.cat([inputs[key], tails[key]], 1) for key in tails.keys() & inputs.keys()}
+
+
+def logprobs(network: Any, asked: Asked) -> Tensor:
+    def rows(new: int, count: int) -> Tensor:
+        inputs = _grown(asked.inputs, asked.new[:new])
+        inputs = {key: x.to(network.dtype) if x.is_floating_point() else x for key, x in inputs.items()}
+        return network(**inputs, use_cache=False, logits_to_keep=count).logits[0, -count:].float().log_softmax(-1)
+
+    tokens, last = [*asked.inputs["input_ids"][0].tolist(), *asked.new][-len(asked.served) :], len(asked.new) - 1
+    rope = getattr(network.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # it goes by the length of the whole sequence at each step
+        found = torch.cat([rows(0, len(tokens) - last), *(rows(new, 1) for new in range(1, last + 1))])
+    else:
+        found = rows(last, len(tokens))
+    return found[range(len(tokens)), tokens]
+
+
+def pooled(pooling: Pooling | None, network: Any, asked: Asked) -> Tensor:
+    """Where no file says how to pool or to squash a score, any of the usual ways is right."""
+    if type(network).__name__.endswith("ForSequenceClassification"):
+        scores = network(**asked.inputs).logits[0].float()
+        ways = [scores, scores.sigmoid()]
+    else:
+        states = network.base_model(**asked.inputs).last_hidden_state[0].float()
+        modes = {"cls": states[0], "mean": states.mean(0), "lasttoken": states[-1]}
+        ways = [modes[mode] for mode in (pooling.modes if pooling else modes)]
+        ways = ways if pooling and not pooling.normalised else [each / each.norm() for each in ways]
+    return min(ways, key=lambda each: (each - asked.served).abs().max())
+
+
+def _in(dtype: torch.dtype, network: Any) -> Any:
+    """Only its weights: rope's frequencies must stay in float32."""
+    network = copy.deepcopy(network)
+    for weight in network.parameters():
+        weight.data = weight.data.to(dtype)
+    return network
+
+
+@torch.no_grad()
+def judge(subject: str, network: Any, right: Any, batch: list[Asked], dtype: str) -> Finding:
+    """`right(network, asked)` is what should have been served."""
+    values = [right(network, asked) for asked in batch]
+    errors = {asked.name: (asked.served - value).abs() for asked, value in zip(batch, values, strict=True)}
+
+    def noise(other: torch.dtype) -> Tensor:
+        twin = _in(other, network)
+        return torch.cat([(right(twin, asked) - value).abs() for asked, value in zip(batch, values, strict=True)])
+
+    if dtype == "float32":
+        found, bound = {name: each.max() for name, each in errors.items()}, EXACT
+        if EXACT < max(found.values()) < 100 * EXACT:  # in a deep model, that may be float32's own rounding
+            bound = max(NOISE * noise(torch.float64).max().item(), EXACT)
+    else:  # a near tie in a router sends a few tokens far off in either, so the worst quarter does not count
+        groups = {name: each for name, each in errors.items() if len(each) > 2 * NEW}
+        groups["the last tokens of all requests"] = torch.cat([each[-NEW:] for each in errors.values()])
+        found = {name: each.quantile(0.75) for name, each in groups.items()}
+        bound = NOISE * max(noise(getattr(torch, dtype)).quantile(0.75).item(), torch.finfo(getattr(torch, dtype)).eps)
+    name, worst = max(found.items(), key=lambda item: item[1].nan_to_num(torch.inf))
+    if worst <= bound:
+        return Finding(subject, "right", f"In {dtype}, within {worst:.1e} of transformers.")
+    return Finding(subject, "wrong", f"In {dtype}, {worst:.1e} from transformers for {name}; {bound:.0e} is allowed.")

@@ -1,0 +1,200 @@
+"""The steps of a check, in order: the launch's own refusals and its memory, then a miniature, then the real weights."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+
+from sglang_xpu import configuration, device
+from sglang_xpu.check import apart, comparing, files, miniature, shrinking
+from sglang_xpu.check.findings import Finding, Unchecked
+from sglang_xpu.check.flags import Flags
+from sglang_xpu.check.trial import Checkpoint, Trial
+from sglang_xpu.configuration import Fields
+from sglang_xpu.providers.selfcheck.trial import brief
+
+IMAGE_TOKENS = 640
+PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "down", "gate_up", "q_a", "q_b")]
+# The engine is small whatever the user's will be. Our other flags come first, so that the user's win.
+SMALL = "--max-running-requests", "4", "--max-total-tokens", "8192", "--log-level", "info"
+USUAL = "--chunked-prefill-size", str(comparing.CHUNK), "--max-lora-rank", "16"
+REPLACED = (
+    "model-loader",
+    "tokenizer",
+    "revision",
+    "load-format",
+    "json-model",
+    "lora-paths",
+    "mem-fraction",
+    "max-lora-rank",
+)
+UNTRIED = {
+    "speculative": "Speculation is not tried, and a draft's memory is not counted.",
+    "kv-cache-dtype": "The cache is tried in the model's own type.",
+    "nnodes": "It is tried on one machine.",
+    "disaggregation": "Disaggregation is not tried.",
+}
+
+
+class Examination:
+    def __init__(self, model: str, fields: Fields, flags: Flags, scratch: Path, say: Callable[[str], None]) -> None:
+        self.model, self.fields, self.flags, self.scratch, self.say = model, fields, flags, scratch, say
+        self.facts: dict[str, Any] = {}  # as `integration.preview.survey` gives them
+
+    def run(self, weights: bool) -> Iterator[Finding]:
+        yield from self.survey()
+        if not self.facts:
+            return
+        yield from (Finding("flags", "unchecked", why) for flag, why in UNTRIED.items() if self.flags.has(flag))
+        try:
+            checkpoint, notes = self.miniature()
+        except Unchecked as why:
+            yield Finding("text", "unchecked", f"No miniature can be made: {why}.")
+        else:
+            yield from notes
+            yield from self.trials(checkpoint)
+        yield from self.real() if weights else [Finding("weights", "unchecked", "--weights compares the real ones.")]
+
+    def _overrides(self) -> list[str]:
+        """For an architecture that it lacks, SGLang imports what auto_map names without asking."""
+        overrides = json.loads(self.flags.value("json-model") or "{}")
+        if "auto_map" in self.fields and not self.flags.has("trust-remote-code"):
+            overrides["auto_map"] = {}
+        return ["--json-model-override-args", json.dumps(overrides)]
+
+    def survey(self) -> Iterator[Finding]:
+        self.say("Building the model's layers without weights")
+        argv = [*self.flags.without(), *self._overrides(), "--model-path", self.model]
+        with apart.ask(self.scratch / "survey.log", "survey.survey", argv) as answers:
+            try:
+                self.facts = facts = next(answers)
+            except apart.Stopped as cause:
+                yield Finding("launch", cause.status, str(cause))
+                return
+        memory = facts["memory"]
+        if why := memory["shortfall"]:
+            yield Finding("memory", "refused", why[0].upper() + why[1:])
+        else:
+            held = f"The weights take {memory['weights_gib']:.1f} of {memory['free_gib']:.1f} GiB"
+            cache = f"the cache holds {memory['cache_tokens']:,} tokens. The model's context is {facts['context']:,}."
+            yield Finding("memory", "right", f"{held}{' on each card' * (facts['cards'] > 1)}, and {cache}")
+        yield Finding("format", "right", f"It serves {'; '.join(facts['formats']) or 'in ' + facts['dtype']}.")
+        if facts["adapters"]:
+            yield Finding("adapters", "right", f"These load: {', '.join(facts['adapters'])}.")
+
+    def _text_config(self, fields: Fields) -> Any:
+        if not (config := configuration.read(fields)) or not hasattr(transformers, fields["architectures"][0]):
+            raise Unchecked(f"transformers does not define {fields['architectures'][0]}, so there is no reference")
+        if getattr(config, "prefix_lm", False):
+            raise Unchecked("its prompt is read both ways, which the reference does not follow")
+        return config.get_text_config(decoder=True)
+
+    def _checkpoint(self, path: str, network: Any, lengths: list[int]) -> Checkpoint:
+        prompts = comparing.prompts(lengths, self.facts["context"])
+        pooling = None if self.facts["generates"] else configuration.pooling(path)
+        if pooling and pooling.others:
+            raise Unchecked(f"there is no reference for its {pooling.others[0]} module")
+        return Checkpoint(path, network, prompts, self.facts["generates"], pooling)
+
+    def miniature(self) -> tuple[Checkpoint, list[Finding]]:
+        self.say("Making a miniature with transformers")
+        try:
+            return self._miniature(self.scratch / "miniature")
+        except Unchecked:
+            raise
+        except Exception as error:
+            raise Unchecked(f"transformers raised {brief(error)}") from error
+
+    def _miniature(self, folder: Path) -> tuple[Checkpoint, list[Finding]]:
+        facts, lengths = self.facts, miniature.lengths(self._text_config(self.fields), self.facts["context"])
+        folder.mkdir()
+        if facts["multimodal"] or not facts["generates"]:
+            files.copy_companions(self.model, self.flags.value("revision"), folder)
+            (folder / "config.json").write_text(json.dumps({k: v for k, v in self.fields.items() if k != "auto_map"}))
+        processor = facts["multimodal"] and transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        vocabulary = len(getattr(processor, "tokenizer", processor)) if processor else None
+        fields = shrinking.shrunk(self.fields, lengths, facts["tp_size"], vocabulary)
+        network = miniature.write(fields, folder)
+        tried = miniature.lengths(self._text_config(fields), facts["context"])
+        checkpoint = self._checkpoint(str(folder), network, list(tried.values()))
+        notes = [
+            Finding("lengths", "unchecked", f"{name} is {length:,}, and is tried at {tried[name]}.")
+            for name, length in lengths.items()
+            if tried.get(name, length) != length
+        ]
+        if facts["images"] and facts["generates"] and getattr(processor, "chat_template", None):
+            checkpoint.processor = processor
+        elif "vision_config" in self.fields:
+            notes.append(Finding("images", "unchecked", "They are off, or the processor has no chat template."))
+        if facts["lora"] and facts["generates"]:
+            checkpoint.adapter = self.scratch / "adapter"
+            checkpoint.network = miniature.adapt(network, facts["adapted"] or PROJECTIONS, checkpoint.adapter)
+        return checkpoint, notes
+
+    def trial(
+        self, checkpoint: Checkpoint, dtype: str, quantization: str | None = None, graphs: bool = True
+    ) -> list[Finding]:
+        self.say(f"Serving {'the real weights' if checkpoint.path == self.model else 'it'} in {quantization or dtype}")
+        flags = [*USUAL, *self.flags.without(*REPLACED, *UNTRIED, "quantization", "node-rank", "dist-init"), *SMALL]
+        longest = max(map(len, checkpoint.batches[-1])) + (
+            IMAGE_TOKENS if checkpoint.processor else 2 * comparing.CHUNK
+        )
+        flags += ["--context-length", str(min(longest, self.facts["context"]))]  # torch's attention reads all of it
+        flags += [] if graphs else ["--cuda-graph-backend-decode", "disabled"]
+        flags += ["--quantization", quantization] if quantization else []
+        flags += ["--enable-lora", "--lora-target-modules", "all"] if checkpoint.adapter else []
+        flags += [] if self.facts["multimodal"] else ["--skip-tokenizer-init"]
+        if checkpoint.path == self.model:
+            flags += [*self.flags.only("revision"), *self._overrides()]
+        found = Trial(checkpoint, flags, dtype, self.scratch).run()
+        return [each for each in found if graphs or each.subject != "graphs"]
+
+    def trials(self, checkpoint: Checkpoint) -> Iterator[Finding]:
+        """float32 shows a small fault, and the type that will be served shows one that only that has."""
+        if self.facts["cards"] > (present := device.module().device_count()):
+            yield Finding(
+                "text", "unchecked", f"These flags need {self.facts['cards']} cards, and there are {present}."
+            )
+            return
+        codes = self.facts["codes"]
+        rounding = ("fp8" if codes == ["fp8"] else "int4") if self.facts["formats"] else None
+        if rounding and "quantization_config" in self.fields:
+            yield Finding("format", "unchecked", f"The miniature is rounded to {rounding}, in place of that format.")
+        if self.facts["dtype"] != "float32":
+            found = self.trial(checkpoint, "float32", graphs=False)
+            if any(
+                each.status == "fails" or each.subject == "launch" for each in found
+            ):  # which harms nobody who serves it in 16 bits
+                found = [Finding("float32", "unchecked", f"Only a large fault can show. {found[-1].detail}")]
+            yield from found
+        yield from self.trial(checkpoint, self.facts["dtype"], rounding)
+
+    def real(self) -> Iterator[Finding]:
+        memory = self.facts["memory"]
+        doubled = memory["weights_gib"] * (1 if self.facts["dtype"] == "float32" else 2)
+        needed, free = (
+            doubled * self.facts["cards"] * (3 if device.interpreted() else 2),
+            psutil.virtual_memory().available,
+        )
+        try:
+            if self.facts["formats"]:
+                raise Unchecked("transformers is a reference only for weights that are not quantised")
+            if memory["shortfall"] or needed > free / 2**30:
+                raise Unchecked(f"they must fit the card, and need {needed:.0f} GiB of main memory")
+            self.say("Loading the real weights with transformers")
+            text, load = self._text_config(self.fields), getattr(transformers, self.fields["architectures"][0])
+            options = {"dtype": torch.float32, "attn_implementation": "eager", "revision": self.flags.value("revision")}
+            network = load.from_pretrained(self.model, config=configuration.read(self.fields), **options)
+            lengths = [n for n in miniature.lengths(text, self.facts["context"]).values() if n <= shrinking.LONGEST]
+            checkpoint = self._checkpoint(self.model, network.eval(), lengths)
+        except Unchecked as why:
+            yield Finding("weights", "unchecked", f"They are not compared: {why}.")
+        except OSError as error:
+            yield Finding("weights", "fails", f"They cannot be read: {brief(error)}")
+        else:
+            dtype = "float32" if doubled < memory["free_gib"] / 2 else self.facts["dtype"]
+            yield self.trial(checkpoint, dtype, graphs=False)[0]._replace(subject="weights")

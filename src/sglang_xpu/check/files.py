@@ -1,0 +1,91 @@
+"""A model's small files, from a folder or the Hub."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sglang_xpu.configuration import Fields
+
+LARGEST_FILE = 16 << 20
+# The most that a field of this name may be. Each is many times what any published model has.
+LIMITS = {
+    r"(num|n)_(\w+_)?layers?|depth": 1024,
+    r"(num|n)_(\w+_)?heads?": 4096,
+    r"\w*(num|n)_(\w+_)?experts": 16384,
+    r"hidden_size|n_embd|d_model|\w*head_dim|\w+_rank": 1 << 18,
+    r"\w*vocab_size|\w*intermediate_size": 1 << 24,
+    r"max_position_embeddings": 1 << 28,
+}
+# What a tokenizer, a processor and sentence-transformers read.
+COMPANIONS = ["*token*", "*processor*.json", "chat_template.*", "vocab.*", "merges.txt", "modules.json", "*Pooling/*"]
+
+
+class Unreadable(Exception):
+    pass
+
+
+def _fetch(model: str, revision: str | None) -> Path:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if (path / "config.json").is_file():
+            return path / "config.json"
+        hint = " It holds an adapter: name its base model, and pass this to --lora-paths."
+        raise Unreadable(f"{model} has no config.json.{hint * (path / 'adapter_config.json').exists()}")
+    if path.exists():
+        hint = "GGUF is not served." if path.suffix.lower() == ".gguf" else "Name the folder that holds the model."
+        raise Unreadable(f"{model} is a file. {hint}")
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        raise Unreadable(f"There is no folder {model!r}.")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, "config.json", revision=revision))
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise Unreadable(f"There is no folder {model!r}, and the Hub gave no config.json for it: {cause}") from None
+
+
+def _numbers(fields: Fields) -> Iterator[tuple[str, Any]]:
+    for key, value in fields.items():
+        if isinstance(value, dict) and key.endswith("_config") and key != "quantization_config":
+            yield from _numbers(value)
+        elif isinstance(value, int | float):
+            yield key, value
+
+
+def require_sane(fields: Fields) -> None:
+    for key, value in _numbers(fields):
+        if most := next((most for name, most in LIMITS.items() if re.fullmatch(name, key) and value > most), None):
+            raise Unreadable(f"The configuration has {key} = {value}, and the most that is checked is {most:,}.")
+
+
+def config(model: str, revision: str | None) -> Fields:
+    path = _fetch(model, revision)
+    if path.stat().st_size > LARGEST_FILE:
+        raise Unreadable(f"{path} is larger than {LARGEST_FILE >> 20} MiB, which no configuration is.")
+    try:
+        fields = json.loads(path.read_text(encoding="utf-8"))  # as transformers does, and so the server
+    except (OSError, ValueError, RecursionError) as error:
+        raise Unreadable(f"{path} cannot be read as JSON in UTF-8: {error}") from None
+    if not isinstance(fields, dict):
+        raise Unreadable(f"{path} is not a JSON object.")
+    names = fields.get("architectures")
+    if not (isinstance(names, list) and names and isinstance(names[0], str)):
+        raise Unreadable(f'{path} has no list of "architectures", by which SGLang chooses the model\'s code.')
+    return fields
+
+
+def copy_companions(model: str, revision: str | None, target: Path) -> None:
+    source = Path(model).expanduser()
+    if not source.is_dir():
+        from huggingface_hub import snapshot_download
+
+        weights = ["*.safetensors", "*.bin", "*.pt", "*.onnx", "*.py"]
+        source = Path(snapshot_download(model, revision=revision, allow_patterns=COMPANIONS, ignore_patterns=weights))
+    for path in {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}:
+        if path.suffix in (".json", ".txt", ".model", ".jinja"):
+            (copy := target / path.relative_to(source)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)

@@ -1,0 +1,113 @@
+"""A model with random weights that has every kind of layer of the real one, written by transformers."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from sglang_xpu import configuration
+from sglang_xpu.check import shrinking
+from sglang_xpu.check.findings import Unchecked
+from sglang_xpu.configuration import Fields
+
+MOST_WEIGHTS = 700_000_000
+# Each of these is exact in bfloat16, and in int4 and fp8 if its group also has a -8. So rounding at load loses nothing.
+CODES = torch.tensor([-4.0, -2, -1, 0, 1, 2, 2, 4])
+SPREAD = 2.75  # their root mean square, with the eights
+
+
+def lengths(text: Any, context: int) -> dict[str, int]:
+    """The fields past whose value the model behaves differently, if a request can be that long."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    found = {name: getattr(text, name, None) for name in ("sliding_window", "attention_chunk_size", "index_topk")}
+    if getattr(text, "attn_temperature_tuning", False):
+        found["floor_scale"] = text.floor_scale
+    if rope.get("rope_type") == "longrope" or rope.get("llama_4_scaling_beta"):
+        found["original_max_position_embeddings"] = rope["original_max_position_embeddings"]
+    return {name: length for name, length in found.items() if type(length) is int and 0 < length < context}
+
+
+def _network(fields: Fields) -> Any:
+    config = configuration.read(fields)
+    return getattr(transformers, fields["architectures"][0])._from_config(
+        config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+
+
+def _kinds(fields: Fields) -> list[Any]:
+    """For each layer, its weights' shapes and all that the configuration lists for it."""
+    with torch.device("meta"):
+        network = _network(fields)
+    text = network.config.get_text_config(decoder=True)
+    depth = text.num_hidden_layers
+    stacks = [
+        each for name, each in network.named_modules() if isinstance(each, torch.nn.ModuleList) and "vis" not in name
+    ]
+    if not (layers := next((each for each in stacks if len(each) == depth), None)):
+        return list(range(depth))
+    listed = [value for value in text.to_dict().values() if isinstance(value, list) and len(value) == depth]
+    listed = [values for values in listed if len(set(map(str, values))) <= 4]
+    return [
+        str([[(name, weight.shape) for name, weight in layer.named_parameters()], [each[number] for each in listed]])
+        for number, layer in enumerate(layers)
+    ]
+
+
+def _keep_one_of_each(fields: Fields) -> None:
+    text, kinds = shrinking.text_of(fields), _kinds(fields)
+    kept = min(max(2, 1 + max(map(kinds.index, kinds))), len(kinds))
+    if text.get("num_kv_shared_layers"):  # they are the last layers
+        types = configuration.read(fields).get_text_config(decoder=True).layer_types
+        text["num_kv_shared_layers"] = period = 1 + max(map(types.index, types))
+        kept = 2 * period
+    shrinking.keep_layers(text, len(kinds), kept)
+
+
+def _fill(network: Any) -> None:
+    """Each layer keeps the size of its input, so that no part is too small to be missed. Vectors move a little."""
+    for name, weight in network.state_dict().items():
+        if not weight.is_floating_point():
+            continue
+        if weight.ndim < 2 or name.endswith(("A_log", "bias")):
+            weight.copy_((weight + 0.1 * torch.randn_like(weight)).bfloat16())
+            continue
+        inputs = math.prod(weight.shape[1:]) if "experts" not in name else max(weight.shape[-2:])
+        rows, columns = weight.shape[-2:]
+        weight.copy_(CODES[torch.randint(len(CODES), weight.shape, dtype=torch.int32)])
+        peaks = (torch.arange(rows)[:, None] % 32 + torch.arange(columns) % 32) == 31
+        weight.masked_fill_(peaks, -8).mul_(2.0 ** -round(math.log2(SPREAD * math.sqrt(inputs))))
+
+
+@torch.no_grad()
+def write(fields: Fields, folder: Path) -> Any:
+    """`fields` are already shrunk, but for their layers. Returns the model, in float32."""
+    _keep_one_of_each(fields)
+    with torch.device("meta"):
+        if (size := _network(fields).num_parameters()) > MOST_WEIGHTS:
+            raise Unchecked(f"even its miniature has {size:,} weights")
+    torch.manual_seed(0)
+    network = _network(fields).eval()
+    _fill(network)
+    network.save_pretrained(folder)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    (folder / "config.json").write_text(json.dumps(fields, indent=1))
+    return network
+
+
+def adapt(network: Any, targets: list[str], folder: Path) -> Any:
+    """Writes a random adapter on those of the language model's dense layers that have these names."""
+    import peft
+
+    def chosen(name: str) -> bool:
+        return name.rpartition(".")[2] in targets and not any(word in name for word in ("vis", "audio", "expert"))
+
+    names = [name for name, module in network.named_modules() if isinstance(module, torch.nn.Linear) and chosen(name)]
+    config = peft.LoraConfig(r=8, target_modules=f"({'|'.join(names)})" if names else "all-linear")
+    adapted = peft.get_peft_model(network, config)
+    for weight in (weight for weight in adapted.parameters() if weight.requires_grad):
+        weight.data = (torch.randn_like(weight) * 0.5 / math.sqrt(weight.shape[-1])).bfloat16().float()
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted.eval()

@@ -1,0 +1,114 @@
+"""Serves one checkpoint through the real engine, and holds each answer to transformers'."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy
+import PIL.Image
+import torch
+
+from sglang_xpu.check import apart, comparing
+from sglang_xpu.check.comparing import Asked
+from sglang_xpu.check.findings import Finding
+from sglang_xpu.configuration import Pooling
+from sglang_xpu.providers.selfcheck.trial import brief
+
+ADAPTER, SIDE = "random", 448  # an image of that side needs no resizing for patches of 14 or 16
+Call = tuple[str, dict[str, Any]]
+
+
+@dataclass
+class Checkpoint:
+    path: str
+    network: Any  # transformers' model of it in float32, inside peft's if there is an adapter
+    batches: list[list[list[int]]]  # of prompts
+    generates: bool = True
+    pooling: Pooling | None = None
+    processor: Any = None  # if images are to be tried
+    adapter: Path | None = None
+
+
+class Trial:
+    def __init__(self, checkpoint: Checkpoint, flags: list[str], dtype: str, scratch: Path) -> None:
+        self.checkpoint, self.flags, self.dtype, self.scratch = checkpoint, flags, dtype, scratch
+
+    def run(self) -> list[Finding]:
+        """The first finding is for "launch" if the engine did not start."""
+        checkpoint, log = self.checkpoint, self.scratch / "engine.log"
+        stages = {"text": self._text()}
+        stages |= {"images": self._image()} if checkpoint.processor else {}
+        stages |= {"adapters": self._adapter()} if checkpoint.adapter else {}
+        calls = [call for stage in stages.values() for call in stage]
+        argv = [*self.flags, "--model-path", checkpoint.path, "--dtype", self.dtype]
+        answered: dict[str, list[Any]] = {}
+        subject, stopped = "launch", []
+        with apart.ask(log, "serving.serve", argv, functools.partial(apart.note, log), calls) as answers:
+            try:
+                graphs = next(answers)
+                for subject, stage in stages.items():
+                    answered[subject] = [next(answers) for _ in stage]
+            except apart.Stopped as cause:
+                status = cause.status if subject == "launch" else "fails"
+                stopped = [Finding(subject, status, f"In {self.dtype}, the engine stopped: {cause}")]
+        found = [self._judge(subject, each) for subject, each in answered.items()]
+        if found and found[0].status == "right" and checkpoint.generates:
+            eager = Finding("graphs", "unchecked", "Decode runs eagerly with this model, card and flags.")
+            found.append(Finding("graphs", "right", "Those tokens were decoded in graphs.") if graphs else eager)
+        return found + stopped
+
+    def _text(self) -> list[Call]:
+        if self.checkpoint.generates:
+            return [("generate", comparing.request(batch)) for batch in self.checkpoint.batches]
+        return [("encode", {"prompt": None, "input_ids": batch}) for batch in self.checkpoint.batches]
+
+    def _adapter(self) -> list[Call]:
+        load = "load_lora_adapter", {"lora_name": ADAPTER, "lora_path": str(self.checkpoint.adapter)}
+        return [load, ("generate", comparing.request(self.checkpoint.batches[0][:2], ADAPTER))]
+
+    def _picture(self) -> tuple[str, PIL.Image.Image]:
+        turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is this?"}]}
+        cells = numpy.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=numpy.uint8)
+        image = PIL.Image.fromarray(cells).resize((SIDE, SIDE), PIL.Image.Resampling.BICUBIC)
+        return self.checkpoint.processor.apply_chat_template([turn], add_generation_prompt=True), image
+
+    def _image(self) -> list[Call]:
+        text, image = self._picture()
+        image.save(path := self.scratch / "image.png")
+        sampling = comparing.GREEDY | {"max_new_tokens": 3 * comparing.NEW}
+        return [
+            ("generate", {"prompt": text, "image_data": str(path), "sampling_params": sampling, "return_logprob": True})
+        ]
+
+    def _asked(self, subject: str, answers: list[Any]) -> Iterator[Asked]:
+        if subject == "images":
+            text, image = self._picture()
+            inputs = self.checkpoint.processor(text=[text], images=[image], return_tensors="pt")
+            yield comparing.generated("an image", dict(inputs), answers[0])
+            return
+        batches = self.checkpoint.batches if subject == "text" else [[], self.checkpoint.batches[0][:2]]
+        for batch, outputs in zip(batches, answers, strict=True):
+            for ids, output in zip(batch, outputs or (), strict=True):
+                name, tokens = f"a prompt of {len(ids)} tokens", torch.tensor([ids])
+                inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+                if self.checkpoint.generates:
+                    yield comparing.generated(name, inputs, output)
+                else:
+                    yield Asked(name, inputs, [], torch.tensor(output["embedding"]).flatten())
+
+    def _judge(self, subject: str, answers: list[Any]) -> Finding:
+        if refusal := next((each for each in answers if each and isinstance(each, str)), None):
+            return Finding(subject, "refused", " ".join(refusal.split()))
+        checkpoint, network = self.checkpoint, self.checkpoint.network
+        right = comparing.logprobs if checkpoint.generates else functools.partial(comparing.pooled, checkpoint.pooling)
+        try:
+            with (
+                network.disable_adapter() if checkpoint.adapter and subject != "adapters" else contextlib.nullcontext()
+            ):
+                batch = list(self._asked(subject, answers))
+                return comparing.judge(subject, network, right, batch, self.dtype)
+        except Exception as error:
+            return Finding(subject, "unchecked", f"transformers cannot run it in {self.dtype}: {brief(error)}")

@@ -1,0 +1,120 @@
+"""Say whether a model fits this card, and whether it would be served rightly, without its weights.
+
+Any flag that is not listed here is the server's. It serves a miniature of the model through the real engine, and
+compares that with transformers. Without a card it uses the simulator. Progress goes to standard error. It exits with
+status 1 if serving would be refused, fail or be wrong.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+from sglang_xpu import configuration, settings, simulator
+from sglang_xpu.check import files
+from sglang_xpu.check.findings import ORDER, Finding
+from sglang_xpu.check.flags import Flags
+from sglang_xpu.cli import Stop, _packages, require_settings
+from sglang_xpu.configuration import Fields
+
+FORMAT = 1
+WORDS = {"right": "ok", "unchecked": "not checked", "refused": "REFUSED", "fails": "FAILS", "wrong": "WRONG"}
+SIMULATED = "The simulator runs our ops in plain torch. On a card, they are our kernels, which the self-check tries."
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--card", type=str.lower, choices=simulator.CARDS, help="check for this card, on the simulator")
+    parser.add_argument("--weights", action="store_true", help="also download and compare the real weights")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_options(parser)
+    parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
+    parser.add_argument("flags", nargs=argparse.REMAINDER, metavar="FLAG", help="as for sglang.launch_server")
+
+
+def _read(model: str, flags: Flags) -> Fields:
+    try:
+        overrides = dict(json.loads(flags.value("json-model") or "{}"))
+    except (ValueError, TypeError) as error:
+        raise Stop(f"--json-model-override-args is not a JSON object: {error}") from None
+    try:
+        fields = configuration.overridden(files.config(model, flags.value("revision")), overrides)
+        files.require_sane(fields)
+    except files.Unreadable as error:
+        raise Stop(str(error)) from None
+    return fields
+
+
+def _simulate_if_needed(args: argparse.Namespace, words: list[str]) -> None:
+    from sglang_xpu import device
+
+    if settings.disabled():
+        raise Stop("SGLANG_XPU_DISABLE is set, and only a server with the plugin can be checked.")
+    if args.card or not device.present():
+        print(simulator.NOTICE, file=sys.stderr, flush=True)
+        words += ["--weights"] * args.weights + ["--json"] * args.json
+        environment = simulator.environment(os.environ, args.card) | {"SGLANG_XPU_DEVICE": "xpu"}
+        os.execve(sys.executable, [sys.executable, "-P", "-m", "sglang_xpu", "check", args.model, *words], environment)
+
+
+def run(args: argparse.Namespace) -> int:
+    began, later = time.monotonic(), argparse.ArgumentParser("sglang-xpu check", allow_abbrev=False)
+    _add_options(later)
+    args, words = later.parse_known_args(args.flags, args)
+    require_settings()
+    args.model, flags = os.path.expanduser(args.model), Flags(words)
+    fields = _read(args.model, flags)
+    _simulate_if_needed(args, words)
+
+    def say(step: str) -> None:
+        print(f"[{time.monotonic() - began:3.0f} s] {step}...", file=sys.stderr, flush=True)
+
+    from sglang_xpu import device
+    from sglang_xpu.check import apart
+
+    say("Importing SGLang and transformers")
+    apart.start()
+    from sglang_xpu.check.examination import Examination
+
+    with tempfile.TemporaryDirectory(prefix="sglang-xpu-check-") as scratch:
+        examination = Examination(args.model, fields, flags, Path(scratch), say)
+        found = list(examination.run(args.weights))
+    found += [Finding("kernels", "unchecked", SIMULATED)] if device.interpreted() else []
+    found.sort(key=lambda each: each.status == "unchecked")
+    worst = max((each.status for each in found), key=ORDER.index)
+    report = {
+        "format": FORMAT,
+        "ok": not any(each.bad for each in found),
+        "model": args.model,
+        "architecture": fields["architectures"][0],
+        "versions": _packages.versions(),
+        "device": device.current().as_json(),
+        "memory": examination.facts.get("memory"),
+        "findings": [each._asdict() for each in found],
+    }
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print(f"{args.model!r} is a {fields['architectures'][0]!r}. On {device.current().name}:\n")
+        print(*map(_lines, found), f"\n{_verdict(worst, found)}", sep="\n")
+    return 0 if report["ok"] else 1
+
+
+def _lines(finding: Finding) -> str:
+    start = f"{finding.subject:<9} {WORDS[finding.status]:<12} "
+    detail = "".join(letter if letter.isprintable() else " " for letter in finding.detail)
+    return textwrap.fill(detail, 120, initial_indent=start, subsequent_indent=" " * len(start), break_on_hyphens=False)
+
+
+def _verdict(worst: str, found: list[Finding]) -> str:
+    if worst != "right":
+        return f"With these flags, serving would {'fail' if worst == 'fails' else f'be {worst}'}."
+    if any(each.subject == "text" and each.status == "right" for each in found):
+        return "It fits, and all that was checked is right."
+    return "It fits, but its answers could not be checked."

@@ -1,0 +1,50 @@
+"""What a launch would come to, from the real configuration and no weights."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from sglang.srt import runtime_context
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import prepare_server_args
+
+from sglang_xpu import device, providers
+from sglang_xpu.integration.core import unloaded
+from sglang_xpu.integration.preview import fit
+from sglang_xpu.ops.core.spec import Specs, of_kind
+from sglang_xpu.ops.experts.spec import ExpertLayer
+from sglang_xpu.ops.quant.layout import PLAIN
+from sglang_xpu.ops.quant.spec import Product
+
+
+def _formats(specs: Specs) -> list[str]:
+    """Each quantised layout, and who would serve it."""
+    found = {("linear layers", spec.format, f"quant.{spec.format.code}") for spec in of_kind(Product, specs)}
+    found |= {("experts", form, "experts") for spec in of_kind(ExpertLayer, specs) for form in spec.formats}
+    for op in {op for _, form, op in found if form != PLAIN}:
+        providers.fit(op, specs)
+    return sorted(f"{what} in {form}, by {providers.choice(op).provider}" for what, form, op in found if form != PLAIN)
+
+
+def survey(argv: list[str]) -> Iterator[dict[str, Any]]:
+    """Raises what the launch would raise before it loads any weight."""
+    load_plugins()
+    with unloaded.built(prepare_server_args(argv)) as layers:
+        model, parallel, lora = layers.config, runtime_context.get_parallel(), runtime_context.get_lora()
+        adapters = layers.lora.configs.values() if layers.lora else ()
+        yield {
+            "card": device.current().name,
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "context": model.context_len,
+            "generates": model.is_generation,
+            "multimodal": bool(model.is_multimodal),
+            "images": bool(model.is_image_understandable_model),
+            "tp_size": parallel.tp_size,
+            "cards": parallel.tp_size * parallel.pp_size * parallel.dp_size,
+            "formats": _formats(layers.specs()),
+            "codes": sorted({spec.format.code for spec in of_kind(Product, layers.specs())}),
+            "lora": bool(lora.enable_lora),
+            "adapters": [each.lora_name for each in lora.lora_paths or ()],
+            "adapted": sorted({name for each in adapters for name in each.target_modules}),
+            "memory": dataclasses.asdict(fit.of(layers)),
+        }
