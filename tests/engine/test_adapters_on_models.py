@@ -17,10 +17,9 @@ LATENT = ["q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj", "up_
 NO_HEAD = {"as this model's head": ["embed_tokens"], "with no head": ["lm_head"]}
 
 
-def model(build, served, refused=None, label="", full=True, **options):
+def model(build, served, refused=None, label="", **options):
     """`served` lists adapters by their target_modules, and `refused` has them by the words of the refusal."""
-    marks = [pytest.mark.full] if full else []
-    return pytest.param(build, served, refused or {}, options, id=f"{build.__name__}{label}", marks=marks)
+    return pytest.param(build, served, refused or {}, options, id=f"{build.__name__}{label}", marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +34,7 @@ def model(build, served, refused=None, label="", full=True, **options):
         model(adapted_models.mistral3, [TEXT, VOCABULARY], {"outside the language model": ["q_proj"]}),
         model(adapted_models.lfm2, [ALL, ["in_proj"]], tp_size=2),
         model(adapted_models.lfm2, [ALL], label=", triton", lora_backend="triton"),
-        model(expert_models.llama4, [TEXT, r"language_model.*\.k_proj"], full=False),
+        model(expert_models.llama4, [TEXT, r"language_model.*\.k_proj"]),
         model(attention_models.deepseek, [LATENT], {"--lora-backend triton": ["kv_b_proj"]}),
         model(adapted_models.deepseek_lite, [ALL], lora_backend="triton"),
         model(

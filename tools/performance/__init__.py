@@ -9,6 +9,7 @@ from tools.performance import (
     gdn,
     lora,
     memory,
+    models,
     moe,
     ops,
     perplexity,
@@ -32,5 +33,6 @@ def pages() -> dict[Path, str]:
     blocks[ROOT / "docs/sampling.md"] = sampling.blocks()
     blocks[ROOT / "docs/memory.md"] = memory.blocks()
     blocks[ROOT / "docs/rounding.md"] = perplexity.blocks()
+    blocks[ROOT / "docs/models.md"] = models.blocks()
     text = {page: marks.filled(page.read_text(), own) for page, own in blocks.items()}
     return text | {ROOT / "docs/lora-cost.svg": lora.plot()}

@@ -1,0 +1,112 @@
+"""`check` on the simulator: its verdicts, its arithmetic, and the table of models that it wrote."""
+
+import functools
+import importlib
+import json
+
+import pytest
+
+from sglang_xpu.check import apart, files
+from sglang_xpu.check.examination import Examination
+from sglang_xpu.check.flags import Flags
+from tests.engine import attention_models, hybrid
+from tests.harness import child, models, plain_environment, serve
+from tools.models import common, trying
+from tools.performance.models import cells
+from tools.performance.results import read
+
+pytestmark = pytest.mark.simulator
+full = functools.partial(pytest.param, marks=pytest.mark.full)
+
+YARN = common.Recipe("qwen3", common.QWEN3 | common.scaled(1e6, "yarn", 4.0, 32768, attention_factor=1.0))
+
+
+@pytest.fixture(autouse=True)
+def _one_import_of_sglang():
+    child.fork_server()
+
+
+def examine(model, scratch, *flags):
+    return Examination(str(model), files.config(str(model), None), Flags(flags), scratch, print)
+
+
+def statuses(findings):
+    return {each.subject: each.status for each in findings}
+
+
+@pytest.mark.parametrize("name", [name if name == "Phi 4 mini" else full(name) for name in common.COMMON])
+def test_a_row_of_the_table(name):
+    found = trying.tried(common.COMMON[name], thoroughly=True)
+    assert cells([each._asdict() for each in found]) == cells(read("models")[name]), found
+    assert not {"wrong", "fails"} & set(statuses(found).values())
+
+
+def _without(mend, *arguments):
+    importlib.import_module(f"sglang_xpu.integration.fixes.{mend}").SEAMS = ()
+    apart._answer(*arguments)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("recipe", "mend"), [(common.COMMON["Mistral"], "windows"), (YARN, "rope.tables")], ids=["window", "YaRN"]
+)
+def test_a_model_fails_without_our_mend(recipe, mend, monkeypatch):
+    assert statuses(trying.tried(recipe, thoroughly=False))["text"] == "right"
+    monkeypatch.setattr(apart, "_answer", functools.partial(_without, mend))
+    assert statuses(trying.tried(recipe, thoroughly=False))["text"] == "wrong"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("build", [models.llama, attention_models.gemma3, hybrid.text_model])
+def test_the_cache_is_as_large_as_the_engine_makes_it(build, tmp_path):
+    examination = examine(build(), tmp_path, "--dtype", "float32", "--mem-fraction-static", "0.025")
+    assert statuses(examination.survey())["memory"] == "right"
+    unsized = {"max_total_tokens": None, "max_running_requests": None, "env": {"SGLANG_XPU_PROVIDER": "torch"}}
+    with serve(build(), mem_fraction_static=0.025, **unsized) as engine:
+        real = engine.get_server_info()["max_total_num_tokens"]
+    assert examination.facts["memory"]["cache_tokens"] == pytest.approx(real, rel=0.01)
+
+
+def test_a_model_that_does_not_fit_is_told_what_would(tmp_path):
+    model = trying.write(common.Recipe("llama", common.heads(4096, 32, 8, intermediate_size=14336)), tmp_path / "model")
+    memory, *_ = examine(model, tmp_path).survey()
+    assert memory.status == "refused" and "--quantization int4 rounds" in memory.detail
+    memory, form = examine(model, tmp_path, "--quantization", "int4").survey()
+    assert memory.status == "right" and "int4/128, by onednn" in form.detail
+
+
+@pytest.mark.full
+def test_an_adapter_that_would_be_refused_and_a_flag_that_does_not_exist_are_named(tmp_path):
+    good, bad = models.adapter(models.llama()), models.adapter(models.llama(), use_dora=True)
+    assert statuses(examine(models.llama(), tmp_path, "--lora-paths", f"a={good}").survey())["adapters"] == "right"
+    for flags, cause in (["--lora-paths", f"a={bad}"], "DoRA"), (["--no-such-flag"], "--no-such-flag"):
+        (found,) = examine(models.llama(), tmp_path, *flags).survey()
+        assert found.status == "refused" and cause in found.detail
+
+
+@pytest.mark.full
+def test_a_model_s_own_code_runs_only_when_asked(tmp_path):
+    fields = files.config(models.llama(), None) | {"architectures": ["Own"], "auto_map": {"AutoModel": "own.Own"}}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\nclass Own: ...\n")
+    for flags in [], ["--trust-remote-code"]:
+        list(examine(tmp_path, tmp_path, *flags).survey())
+        assert (tmp_path / "ran").exists() == bool(flags)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "cross-encoder/ms-marco-MiniLM-L6-v2"])
+def test_real_weights(model, tmp_path):
+    examination = examine(model, tmp_path)
+    assert statuses([*examination.survey(), *examination.real()])["weights"] == "right"
+
+
+@pytest.mark.full
+def test_the_command_on_a_machine_without_a_card(command):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    done = command("check", model, "--card", "B70", "--weights", "--json", env=plain_environment())
+    print(done.stderr)
+    report = json.loads(done.stdout)
+    right = [each["subject"] for each in report["findings"] if each["status"] == "right"]
+    assert right == ["memory", "format", "text", "text", "graphs", "weights"], report["findings"]
+    assert done.returncode == 0 and report["ok"] and report["memory"]["free_gib"] == 32 and "Serving" in done.stderr
