@@ -66,7 +66,7 @@ def quantised_moe():
     """Its layers differ in format."""
     others = {"fp8-block": "[qkv]_proj", "w8a8": "o_proj"}
     made = quantised.compressed(
-        moe_models.qwen3_moe(num_hidden_layers=1, moe_intermediate_size=64), "w4a16-act-order", **others
+        quantised.qwen3_moe(num_hidden_layers=1, moe_intermediate_size=64), "w4a16-act-order", **others
     )
     return made.folder, {"a": models.adapter(made.twin, r=4, target_modules=["q_proj", "o_proj"])}, {}
 
