@@ -84,7 +84,8 @@ def llama4():
     ("model", "options"), [(gpt_oss, {}), (llama4, {}), (models.llama, {"enable_deterministic_inference": True})]
 )
 def test_sglang_s_default_attention_needs_no_wheel(model, options):
-    values, _ = in_child(resolved, "Engine", model(), options, ["attention_backend", "page_size"])
+    insisting = {"SGLANG_XPU_INSIST": "1"}  # Llama 4 without a tower is refused for another reason
+    values, _ = in_child(resolved, "Engine", model(), options, ["attention_backend", "page_size"], env=insisting)
     assert values == {"attention_backend": "triton", "page_size": 1}
 
 
