@@ -8,13 +8,14 @@ import subprocess
 import sys
 from collections import namedtuple
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from sglang_xpu import integration, ops
 from sglang_xpu.integration.core import feature
-from sglang_xpu.integration.core.seam import Seam, digest
+from sglang_xpu.integration.core.seam import HOOKS, Seam, digest
 from tests.harness import in_child
 
 ROOT = Path(integration.__file__).parent
@@ -154,3 +155,22 @@ def test_each_fix_names_the_supported_version_as_faulty():
 def test_some_feature_calls_each_family_of_ops():
     called = {family for each in feature.catalogue().values() for family in each.families}
     assert called == {op.family for op in ops.declared().values()}
+
+
+def _hooked_methods():
+    """Those for which SGLang searched the modules, and those of which a module still holds the original."""
+    from sglang.srt.plugins import hook_registry, load_plugins
+
+    from sglang_xpu.integration.core import ledger
+
+    seams = [seam for unit in ledger.of_language_models().units for seam in unit.seams if seam.kind in HOOKS]
+    methods = {seam.target: seam.resolve() for seam in seams if isinstance(seam._owner(), type)}
+    with mock.patch.object(hook_registry, "_propagate_patch", autospec=True, return_value=0) as search:
+        load_plugins()
+    held = {id(value) for module in list(sys.modules.values()) for value in getattr(module, "__dict__", {}).values()}
+    searched = {isinstance(call.args[2], type) for call in search.call_args_list}
+    return searched, [target for target, method in methods.items() if id(method) in held]
+
+
+def test_the_modules_are_searched_for_hooked_functions_only_and_no_method_needs_that():
+    assert in_child(_hooked_methods) == ({False}, [])
