@@ -69,3 +69,7 @@ def phi3():
 def granite_shared():
     experts = {"num_local_experts": 4, "intermediate_size": 32, "shared_intermediate_size": 64}
     return _saved(hf.GraniteMoeSharedConfig(**SIZES | experts, attention_multiplier=0.25))
+
+
+def gpt2():
+    return _saved(hf.GPT2Config(vocab_size=256, n_embd=64, n_layer=2, n_head=4, bos_token_id=1, eos_token_id=2))

@@ -63,6 +63,14 @@ def test_an_architecture(build, served, refused, options):
     assert result.error < TOLERANCE and result.effect > 10 * TOLERANCE, result
 
 
+@pytest.mark.full
+def test_layers_that_sglang_s_pool_cannot_number_are_named_as_the_cause():
+    folder = adapted_models.gpt2()
+    with serve(folder, env=QUICK, **POOL) as engine:
+        result = engine.load_lora_adapter("refused", models.adapter(folder, target_modules=["c_attn"]))
+    assert not result.success and "this model's have other names" in result.error_message
+
+
 DENSE_TP = {"tp_size": 2, "moe_dense_tp_size": 1, "env": QUICK}
 
 

@@ -34,6 +34,7 @@ _PLAIN = (linear.ColumnParallelLinear, linear.RowParallelLinear, linear.Replicat
 
 _OUTSIDE = f"which is outside the language model's layers, where SGLang applies no LoRA. {MERGE}"
 _PASSED_BY = f"which SGLang does not pass through LoRA in this model. {MERGE}"
+_UNNUMBERED = f"but SGLang's LoRA finds a layer by `layers.N` in its name, and this model's have other names. {MERGE}"
 
 Found = Iterator[Target | tuple[str, str]]  # or a module and its obstacle
 
@@ -104,6 +105,8 @@ def _saved_weight(module: Any) -> SavedWeight | None:
 def _layers(model: Any, modules: dict[str, Any], unserved: dict[str, str]) -> Found:
     kinds = lora_utils.auto_detect_lora_target_modules(model) | set(getattr(model, "supported_lora_modules", ()))
     applies = getattr(model, "should_apply_lora", lambda name: True)
+    if all(layer_of(name) is None for name in modules):
+        yield from ((name, _UNNUMBERED) for name, each in modules.items() if isinstance(each, torch.nn.ModuleList))
     # A tower numbers its layers too.
     decoder = "layers." if any(canonical(name).startswith("layers.") for name in modules) else ""
     for name, module in model.named_modules():
