@@ -50,11 +50,11 @@ def tried(recipe: Recipe, thoroughly: bool, scratch: Path | None = None) -> list
             checkpoint, _ = examination.miniature()
         except Unchecked as why:
             return [Finding("text", "unchecked", f"No miniature can be made: {why}.".replace(str(scratch), "."))]
-        found = examination.trial(checkpoint, "float32", graphs=False)
+        found = examination.trial(checkpoint, "float32", graphs=False).run()
         if any(each.status == "fails" or each.subject == "launch" for each in found):
-            found = examination.trial(checkpoint, "bfloat16", graphs=False)
+            found = examination.trial(checkpoint, "bfloat16", graphs=False).run()
         if thoroughly and generates:
-            rounded = examination.trial(checkpoint, "bfloat16", "int4")
+            rounded = examination.trial(checkpoint, "bfloat16", "int4").run()
             broken = [each for each in rounded if each.status in ("wrong", "fails")]
             found += [each for each in rounded if each.subject == "graphs"]
             found.append((broken or rounded)[0]._replace(subject="int4"))

@@ -1,6 +1,8 @@
 """The steps of a check, in order: the launch's own refusals and its memory, then a miniature, then the real weights."""
 
+import contextlib
 import json
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from sglang_xpu.configuration import Fields
 from sglang_xpu.providers.selfcheck.trial import brief
 
 IMAGE_TOKENS = 640
+LONGEST_REAL = 1024  # of the lengths that the real weights are taken past
 PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "down", "gate_up", "q_a", "q_b")]
 # The engine is small whatever the user's will be. Our other flags come first, so that the user's win.
 SMALL = "--max-running-requests", "4", "--max-total-tokens", "8192", "--log-level", "info"
@@ -135,23 +138,19 @@ class Examination:
             checkpoint.network = miniature.adapt(network, facts["adapted"] or PROJECTIONS, checkpoint.adapter)
         return checkpoint, notes
 
-    def trial(
-        self, checkpoint: Checkpoint, dtype: str, quantization: str | None = None, graphs: bool = True
-    ) -> list[Finding]:
+    def trial(self, checkpoint: Checkpoint, dtype: str, quantization: str | None = None, graphs: bool = True) -> Trial:
         self.say(f"Serving {'the real weights' if checkpoint.path == self.model else 'it'} in {quantization or dtype}")
         flags = [*USUAL, *self.flags.without(*REPLACED, *UNTRIED, "quantization", "node-rank", "dist-init"), *SMALL]
         longest = max(map(len, checkpoint.batches[-1])) + (
             IMAGE_TOKENS if checkpoint.processor else 2 * comparing.CHUNK
         )
         flags += ["--context-length", str(min(longest, self.facts["context"]))]  # torch's attention reads all of it
-        flags += [] if graphs else ["--cuda-graph-backend-decode", "disabled"]
         flags += ["--quantization", quantization] if quantization else []
         flags += ["--enable-lora", "--lora-target-modules", "all"] if checkpoint.adapter else []
         flags += [] if self.facts["multimodal"] else ["--skip-tokenizer-init"]
         if checkpoint.path == self.model:
             flags += [*self.flags.only("revision"), *self._overrides()]
-        found = Trial(checkpoint, flags, dtype, self.scratch).run()
-        return [each for each in found if graphs or each.subject != "graphs"]
+        return Trial(checkpoint, flags, dtype, graphs, Path(tempfile.mkdtemp(prefix=dtype, dir=self.scratch)))
 
     def trials(self, checkpoint: Checkpoint) -> Iterator[Finding]:
         """float32 shows a small fault, and the type that will be served shows one that only that has."""
@@ -164,14 +163,16 @@ class Examination:
         rounding = ("fp8" if codes == ["fp8"] else "int4") if self.facts["formats"] else None
         if rounding and "quantization_config" in self.fields:
             yield Finding("format", "unchecked", f"The miniature is rounded to {rounding}, in place of that format.")
-        if self.facts["dtype"] != "float32":
-            found = self.trial(checkpoint, "float32", graphs=False)
-            if any(
-                each.status == "fails" or each.subject == "launch" for each in found
-            ):  # which harms nobody who serves it in 16 bits
+        exact = self.trial(checkpoint, "float32", graphs=False) if self.facts["dtype"] != "float32" else None
+        served = self.trial(checkpoint, self.facts["dtype"], rounding)
+        # On the simulator each engine takes one core. On a card, the first takes all the memory.
+        with served.started() if device.interpreted() else contextlib.nullcontext(served.run) as finish:
+            found = exact.run() if exact else []
+            if any(each.status == "fails" or each.subject == "launch" for each in found):
+                # That harms nobody who serves it in 16 bits.
                 found = [Finding("float32", "unchecked", f"Only a large fault can show. {found[-1].detail}")]
             yield from found
-        yield from self.trial(checkpoint, self.facts["dtype"], rounding)
+            yield from finish()
 
     def real(self) -> Iterator[Finding]:
         memory = self.facts["memory"]
@@ -189,7 +190,7 @@ class Examination:
             text, load = self._text_config(self.fields), getattr(transformers, self.fields["architectures"][0])
             options = {"dtype": torch.float32, "attn_implementation": "eager", "revision": self.flags.value("revision")}
             network = load.from_pretrained(self.model, config=configuration.read(self.fields), **options)
-            lengths = [n for n in miniature.lengths(text, self.facts["context"]).values() if n <= shrinking.LONGEST]
+            lengths = [n for n in miniature.lengths(text, self.facts["context"]).values() if n <= LONGEST_REAL]
             checkpoint = self._checkpoint(self.model, network.eval(), lengths)
         except Unchecked as why:
             yield Finding("weights", "unchecked", f"They are not compared: {why}.")
@@ -197,4 +198,4 @@ class Examination:
             yield Finding("weights", "fails", f"They cannot be read: {brief(error)}")
         else:
             dtype = "float32" if doubled < memory["free_gib"] / 2 else self.facts["dtype"]
-            yield self.trial(checkpoint, dtype, graphs=False)[0]._replace(subject="weights")
+            yield self.trial(checkpoint, dtype, graphs=False).run()[0]._replace(subject="weights")

@@ -91,6 +91,7 @@ def write(fields: Fields, folder: Path) -> Any:
     torch.manual_seed(0)
     network = _network(fields).eval()
     _fill(network)
+    transformers.logging.disable_progress_bar()
     network.save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
     (folder / "config.json").write_text(json.dumps(fields, indent=1))

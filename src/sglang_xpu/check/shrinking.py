@@ -16,7 +16,7 @@ WIDE = re.compile(r"\w*(intermediate|ffn_hidden|ffn_dim|ff_dim|n_inner)\w*")
 INDICES = re.compile(r"\w*(_layers|_idxs|_indexes|_indices|_layer_ids)")
 TOKENS = re.compile(r"\w*(token_id|token_index|pad_id)")
 VOCABULARY, LEAST_HIDDEN = 512, 128
-LONGEST, SHORTENED = 1024, 256  # one key of a longer window weighs too little to be missed
+LONGEST = 256  # one key of a longer window weighs too little to be missed
 MOST_POSITIONS = 1 << 20
 
 
@@ -117,7 +117,7 @@ def _shrink_vocabulary(fields: Fields, size: int | None) -> None:
 
 def _shorten(fields: Fields, lengths: dict[str, int]) -> None:
     for part in _parts(fields):
-        part |= {key: SHORTENED for key, length in lengths.items() if length > LONGEST and part.get(key)}
+        part |= {key: LONGEST for key, length in lengths.items() if length > LONGEST and part.get(key)}
         if part.get("max_position_embeddings", 0) > MOST_POSITIONS:  # SGLang makes a row of rope for each
             part["max_position_embeddings"] = MOST_POSITIONS
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,29 +33,41 @@ class Checkpoint:
 
 
 class Trial:
-    def __init__(self, checkpoint: Checkpoint, flags: list[str], dtype: str, scratch: Path) -> None:
-        self.checkpoint, self.flags, self.dtype, self.scratch = checkpoint, flags, dtype, scratch
+    """`scratch` is a folder of its own."""
+
+    def __init__(self, checkpoint: Checkpoint, flags: list[str], dtype: str, graphs: bool, scratch: Path) -> None:
+        self.checkpoint, self.flags, self.dtype, self.graphs, self.scratch = checkpoint, flags, dtype, graphs, scratch
 
     def run(self) -> list[Finding]:
         """The first finding is for "launch" if the engine did not start."""
+        with self.started() as finish:
+            return finish()
+
+    @contextlib.contextmanager
+    def started(self) -> Iterator[Callable[[], list[Finding]]]:
+        """The engine works in the background. Gives the function that waits for it, and returns what `run` does."""
         checkpoint, log = self.checkpoint, self.scratch / "engine.log"
         stages = {"text": self._text()}
         stages |= {"images": self._image()} if checkpoint.processor else {}
         stages |= {"adapters": self._adapter()} if checkpoint.adapter else {}
         calls = [call for stage in stages.values() for call in stage]
         argv = [*self.flags, "--model-path", checkpoint.path, "--dtype", self.dtype]
+        argv += [] if self.graphs else ["--cuda-graph-backend-decode", "disabled"]
+        with apart.ask(log, "serving.serve", argv, functools.partial(apart.note, log), calls) as answers:
+            yield functools.partial(self._findings, stages, answers)
+
+    def _findings(self, stages: dict[str, list[Call]], answers: Iterator[Any]) -> list[Finding]:
         answered: dict[str, list[Any]] = {}
         subject, stopped = "launch", []
-        with apart.ask(log, "serving.serve", argv, functools.partial(apart.note, log), calls) as answers:
-            try:
-                graphs = next(answers)
-                for subject, stage in stages.items():
-                    answered[subject] = [next(answers) for _ in stage]
-            except apart.Stopped as cause:
-                status = cause.status if subject == "launch" else "fails"
-                stopped = [Finding(subject, status, f"In {self.dtype}, the engine stopped: {cause}")]
+        try:
+            graphs = next(answers)
+            for subject, stage in stages.items():
+                answered[subject] = [next(answers) for _ in stage]
+        except apart.Stopped as cause:
+            status = cause.status if subject == "launch" else "fails"
+            stopped = [Finding(subject, status, f"In {self.dtype}, the engine stopped: {cause}")]
         found = [self._judge(subject, each) for subject, each in answered.items()]
-        if found and found[0].status == "right" and checkpoint.generates:
+        if self.graphs and found and found[0].status == "right" and self.checkpoint.generates:
             eager = Finding("graphs", "unchecked", "Decode runs eagerly with this model, card and flags.")
             found.append(Finding("graphs", "right", "Those tokens were decoded in graphs.") if graphs else eager)
         return found + stopped

@@ -80,8 +80,11 @@ def run(args: argparse.Namespace) -> int:
 
     say("Importing SGLang and transformers")
     apart.start()
+    import transformers
+
     from sglang_xpu.check.examination import Examination
 
+    transformers.logging.set_verbosity_error()  # its advice is about the reference, not about serving
     with tempfile.TemporaryDirectory(prefix="sglang-xpu-check-") as scratch:
         examination = Examination(args.model, fields, flags, Path(scratch), say)
         found = list(examination.run(args.weights))

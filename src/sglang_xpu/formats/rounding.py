@@ -7,7 +7,7 @@ from sglang_xpu.formats.matrix import pack_nibbles
 from sglang_xpu.ops.quant.layout import Format, Weight
 
 # The codes that a group's largest weight may stand at. There is a code for -8 but none for 8, so scales have a sign.
-PEAKS = (-7.0, -7.5, -8.0, -8.5, -9.0)
+PEAKS: tuple[float, ...] = (-7.0, -7.5, -8.0, -8.5, -9.0)
 LARGEST_FP8 = 448.0
 
 
