@@ -21,14 +21,22 @@ class Tokens(NamedTuple):
     strength: Tensor
 
 
-def prepare(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, log_rate: Tensor, bias: Tensor) -> Tokens:
-    def unit(x: Tensor) -> Tensor:
-        x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + EPSILON)
-        return x[:, :, None].expand(-1, -1, v.shape[1] // x.shape[1], -1).flatten(1, 2)
+def unit(x: Tensor, length: float = 1.0) -> Tensor:
+    """In float32, with each head's vector at that length."""
+    x = x.float()
+    return x * torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().add_(EPSILON).rsqrt_().mul_(length)
 
+
+def gates(a: Tensor, b: Tensor, log_rate: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The logarithm of the decay, and the write's strength."""
     g = -log_rate.float().exp() * F.softplus(a.float() + bias.float())
-    scale = q.shape[2] ** -0.5
-    return Tokens(unit(q.float()) * scale, unit(k.float()), v.float(), g[..., None], b.float().sigmoid()[..., None])
+    return g[..., None], b.float().sigmoid()[..., None]
+
+
+def prepare(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, log_rate: Tensor, bias: Tensor) -> Tokens:
+    group = v.shape[1] // q.shape[1]
+    q, k = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (unit(q, q.shape[2] ** -0.5), unit(k)))
+    return Tokens(q, k, v.float(), *gates(a, b, log_rate, bias))
 
 
 def _advance(state: Tensor, token: Tokens) -> tuple[Tensor, Tensor, Tensor]:
