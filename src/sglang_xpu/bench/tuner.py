@@ -42,7 +42,10 @@ class Tuner:
         self._right: set[tuple[Any, ...]] = set()
 
     def steps(self) -> list[Step]:
-        """Those not yet tried. Tables take turns, so that a run which is cut short has helped them all."""
+        """Those not yet tried. First come those that reach the most of a token's time.
+
+        The other tables take turns, so that a run which is cut short has helped them all.
+        """
         used = {name: op for name, op in ops.declared().items() if op.timed_cases(self.specs)}
         owners = {op.family: op for op in reversed(used.values())} | used  # a table may bear a family's name
         turns = [
@@ -51,8 +54,27 @@ class Tuner:
             if (op := owners.get(table.name.partition(":")[0])) and not op.declines(device.current())
         ]
         every = [*filter(None, itertools.chain(*itertools.zip_longest(*turns))), *map(Step, used.values())]
-        every.sort(key=lambda step: step.name == OVERLAP)  # a capture that fails may spoil the process
-        return [step for step in every if step.key not in self.tuning.tried]
+        left = [step for step in every if step.key not in self.tuning.tried]
+        with tiles.trying(self.tuning.tiles):
+            reach = {key: size for op in used.values() for key, size in self._reach(op, left).items()}
+        # A capture on two streams that fails may spoil the process.
+        return sorted(left, key=lambda step: (step.name == OVERLAP, -reach.get(step.key, 0)))
+
+    def _reach(self, op: Op, steps: list[Step]) -> dict[str, int]:
+        """For each of the op's steps, the bytes that are moved by the launches of a token that it would change.
+
+        Decoding waits for memory, so bytes stand for time, and no kernel need run. The providers come right after the
+        tiles, which lets Triton meet oneDNN at its best.
+        """
+        cases = op.decoding_cases(self.specs)
+        sizes = [op.work(**case.build(inputs.OnDevice(settings.device_kind(), case.dtype))).bytes for case in cases]
+        moved = {case.name: size for case, size in zip(cases, sizes, strict=True)}
+        reach = {
+            step.key: sum(moved[case.name] for case in self._changed(step, cases))
+            for step in steps
+            if step.op is op and step.table
+        }
+        return reach | {Step(op).key: min(filter(None, reach.values()), default=sum(sizes))}
 
     def take(self, step: Step) -> str:
         """Says how it went. The step is on file before it runs, so one that kills the process is not run again."""
@@ -76,6 +98,11 @@ class Tuner:
     def _change(self, step: Step) -> dict[str, dict[str, Any]]:
         return {step.table: self.tuning.tiles.get(step.table, {}) | {step.name: step.value}}
 
+    def _changed(self, step: Step, cases: list[Case]) -> list[Case]:
+        before = [_launches(step.op, case) for case in cases]
+        with tiles.trying(self._change(step)):
+            return [case for case, old in zip(cases, before, strict=True) if _launches(step.op, case) != old]
+
     def _try_overlap(self, step: Step) -> str:
         if tiles.TABLES[step.table].pick()[step.name] == step.value:
             return "no change"
@@ -94,11 +121,8 @@ class Tuner:
         return f"{outcome}: kept"
 
     def _try_value(self, step: Step) -> str:
-        op, cases, change = step.op, step.op.timed_cases(self.specs), self._change(step)
-        before = [_launches(op, case) for case in cases]
-        with tiles.trying(change):
-            changed = [case for case, old in zip(cases, before, strict=True) if _launches(op, case) != old]
-        if not changed:
+        op, change = step.op, self._change(step)
+        if not (changed := self._changed(step, op.timed_cases(self.specs))):
             return "no change"
         ratio = self._ratio(op, changed, change)
         if ratio <= WORTHWHILE:

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from sglang_xpu import device, integration, settings
 from sglang_xpu.bench import checkpoints, shapes
@@ -26,8 +27,14 @@ def _positive(text: str) -> int:
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="PATH", help=f"a folder or hub name; by default, {DEFAULT.name}'s shapes")
     parser.add_argument("--dtype", default="auto", choices=["auto", "float16", "bfloat16", "float32"])
+    parser.add_argument("--quantization", type=str.lower, choices=["int4", "fp8"], help="as for the server")
     parser.add_argument("--tp-size", type=_positive, default=1, metavar="N", help="as for the server")
     parser.add_argument("--max-lora-rank", type=_positive, default=16, metavar="N", help="as for the server")
+
+
+def flags(args: argparse.Namespace) -> dict[str, Any]:
+    """Those of the options that are the server's too."""
+    return {"dtype": args.dtype, "quantization": args.quantization, "tp_size": args.tp_size}
 
 
 def specs(args: argparse.Namespace) -> Specs:
@@ -42,7 +49,7 @@ def specs(args: argparse.Namespace) -> Specs:
 
         path = args.model or checkpoints.write_model(Path(folder, "model"), DEFAULT, layers=1)
         try:
-            return unloaded.specs(str(path), args.max_lora_rank, dtype=args.dtype, tp_size=args.tp_size)
+            return unloaded.specs(str(path), args.max_lora_rank, **flags(args))
         except Exception as error:
             raise Stop(f"SGLang cannot build a language model from {str(path)!r}: {brief(error)}") from None
 

@@ -6,9 +6,11 @@ Only candidates that match the reference are kept. It can be stopped at any time
 import argparse
 import time
 
+from sglang_xpu import ops
 from sglang_xpu.bench.tuner import OVERLAP, Tuner
 from sglang_xpu.cli import Stop, _measuring
 from sglang_xpu.ops.core.spec import of_kind
+from sglang_xpu.ops.quant.spec import Product
 from sglang_xpu.providers import tuned
 
 
@@ -21,6 +23,8 @@ def run(args: argparse.Namespace) -> int:
     _measuring.require_gpu()
     end, specs = time.monotonic() + args.minutes * 60, _measuring.specs(args)
     file = tuned.path(of_kind(tuned.Outline, specs)[0] if args.model else None)
+    if not (args.model or args.quantization):  # the file is for any model, and most are served in int4
+        specs += tuple(of_kind(Product, ops.examples()[_measuring.DEFAULT.name]))
     try:
         tuner = Tuner(specs, file)
         steps = tuner.steps()

@@ -1,6 +1,7 @@
 """The tuner's logic, under a clock that counts programs instead of time."""
 
 import dataclasses
+import itertools
 import json
 import math
 
@@ -15,6 +16,9 @@ from sglang_xpu.ops.core import launch, tiles
 from sglang_xpu.ops.core.cases import Maker
 from sglang_xpu.ops.lora.kernels import dispatch, plans
 from sglang_xpu.ops.lora.spec import LoraLinear
+from sglang_xpu.ops.paged_attention.spec import PagedAttention
+from sglang_xpu.ops.quant.layout import Format
+from sglang_xpu.ops.quant.spec import Product
 from sglang_xpu.providers import inputs, tuned
 
 OUTLINE = tuned.Outline(torch.float32, hidden=16, heads=1, kv_heads=1, head_size=16, vocab=8)
@@ -61,6 +65,23 @@ def test_a_faster_value_that_is_wrong_is_dropped(file):
     with launch.intercept(lambda each: each.constants["ROWS"] == 4 or each.run()):
         assert Tuner(MODEL, file, programs).take(LARGER).startswith("dropped: Mismatch")
     assert tuned.read(file).tiles == {}
+
+
+def test_what_takes_most_of_a_token_comes_first_and_then_the_choice_of_onednn(file):
+    weights = Product(torch.float16, 2048, 2048, Format("int4", 128), bias=False)
+    layers = weights, PagedAttention(torch.float16, 1, 1, 16, 16), LoraLinear(torch.float16, 16, (32, 32), rank=4)
+    steps = Tuner((*MODEL, *layers), file).steps()
+    parts = [name for name, _ in itertools.groupby(step.table or step.key for step in steps)]
+    assert {*parts[:2]} == {"quant:row", "quant:nibbles:16"}
+    assert parts[2:5] == ["quant.int4 providers", "paged_attention.decode", "paged_attention.decode providers"]
+    assert max(map(parts.index, ("lora.linear:rows", "lora.linear providers"))) < parts.index("activation")
+
+
+@pytest.mark.parametrize("model", ops.examples())
+def test_a_token_s_cases_are_among_those_that_are_timed(model):
+    for op in ops.declared().values():
+        token, timed = (cases(ops.examples()[model]) for cases in (op.decoding_cases, op.timed_cases))
+        assert {case.name for case in token} <= {case.name for case in timed}
 
 
 ADAPTED = (OUTLINE, LoraLinear(torch.float32, 16, (32, 32), rank=4))

@@ -31,6 +31,8 @@ class Op:
     checked: Callable[[Any], Iterable[Case]]  # from a spec: a case for each kernel that the op can launch for it
     work: Callable[..., Work]  # takes the op's arguments
     timed: Callable[[Any], Iterable[Case]] | None = None  # from a spec, where the checked cases are too small to time
+    # From a spec: the timed cases that take much of each layer's time, when one to eight requests decode.
+    decoding: Callable[[Any], Iterable[Case]] = lambda spec: ()
     declines: Callable[[Device], str | None] = lambda device: None  # why the Triton kernels do not suit a device
     declines_spec: Callable[[Any], str | None] = lambda spec: None  # why they do not suit a layer
     comparison: Comparison = elementwise
@@ -45,6 +47,9 @@ class Op:
 
     def timed_cases(self, specs: Iterable[Spec]) -> list[Case]:
         return self._cases(self.timed or self.checked, specs)
+
+    def decoding_cases(self, specs: Iterable[Spec]) -> list[Case]:
+        return self._cases(self.decoding, specs)
 
     def _cases(self, cases_of: Callable[[Any], Iterable[Case]], specs: Iterable[Spec]) -> list[Case]:
         return list({case.name: case for spec in of_kind(self.spec, specs) for case in cases_of(spec)}.values())

@@ -38,5 +38,6 @@ OPS = (
         checked=cases.add_checked,
         work=cases.add_work,
         timed=cases.add_timed,
+        decoding=cases.add_decoding,
     ),
 )

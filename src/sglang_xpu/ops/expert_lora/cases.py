@@ -137,8 +137,12 @@ def add_checked(spec: ExpertLora) -> list[Case]:
     return short + _projections(spec, ONE_LAUNCH // spec.top_k + 1, SHARING, spec.top_k, slots=1)
 
 
+def add_decoding(spec: ExpertLora) -> list[Case]:
+    return _projections(spec, 8, 8, spec.experts, slots=4)
+
+
 def add_timed(spec: ExpertLora) -> list[Case]:
-    return [each for tokens in (8, 4096) for each in _projections(spec, tokens, tokens, spec.experts, slots=4)]
+    return add_decoding(spec) + _projections(spec, 4096, 4096, spec.experts, slots=4)
 
 
 def add_work(x: Tensor, a: Tensor, b: Tensor, out: Tensor, routes: Tensor, **_: Any) -> Work:

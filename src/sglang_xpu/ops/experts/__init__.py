@@ -16,6 +16,7 @@ OPS = (
         checked=cases.checked,
         work=cases.work,
         timed=cases.timed,
+        decoding=cases.decoding,
         comparison=cases.by_token,
     ),
 )

@@ -92,8 +92,12 @@ def by_token(got: Sequence[Tensor], want: Sequence[Tensor], dtype: torch.dtype) 
     return elementwise(got, want, dtype)
 
 
+def decoding(spec: ExpertLayer) -> list[Case]:
+    return [_case(spec, tokens) for tokens in (1, 8)]
+
+
 def timed(spec: ExpertLayer) -> list[Case]:
-    return [_case(spec, tokens) for tokens in (1, 8, 64, 512, 2048)]
+    return decoding(spec) + [_case(spec, tokens) for tokens in (64, 512, 2048)]
 
 
 def work(x: Tensor, routes: Tensor, gate_up: Weight, down: Weight, **_: Any) -> Work:

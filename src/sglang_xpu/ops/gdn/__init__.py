@@ -38,6 +38,7 @@ OPS = (
         checked=cases.step_checked,
         work=cases.work,
         timed=cases.step_timed,
+        decoding=cases.step_decoding,
     ),
     Op(
         "gdn.verify",

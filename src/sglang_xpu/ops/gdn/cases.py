@@ -178,9 +178,12 @@ def step_checked(spec: GatedDelta) -> list[Case]:
     return [*direct, _case(step, spec, slots=(0, 1), ring=spec.ring, width=spec.conv_width)]
 
 
+def step_decoding(spec: GatedDelta, batches: tuple[int, ...] = (1, 8)) -> list[Case]:
+    return [_case(step, spec, slots=batch, width=spec.conv_width) for batch in batches]
+
+
 def step_timed(spec: GatedDelta) -> list[Case]:
-    direct = [_case(step, spec, slots=batch, width=spec.conv_width) for batch in (1, 8, 64)]
-    return [*direct, _case(step, spec, slots=64, ring=spec.ring, width=spec.conv_width)]
+    return [*step_decoding(spec, (1, 8, 64)), _case(step, spec, slots=64, ring=spec.ring, width=spec.conv_width)]
 
 
 def verify_checked(spec: GatedDelta) -> list[Case]:

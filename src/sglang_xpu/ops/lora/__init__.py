@@ -24,6 +24,7 @@ OPS = (
         checked=cases.linear_checked,
         work=cases.linear_work,
         timed=cases.linear_timed,
+        decoding=cases.linear_decoding,
         declines_spec=_too_many_slices,
     ),
     Op(
@@ -36,6 +37,7 @@ OPS = (
         checked=cases.swiglu_checked,
         work=cases.swiglu_work,
         timed=cases.swiglu_timed,
+        decoding=cases.swiglu_decoding,
     ),
     Op(
         "lora.embedding",

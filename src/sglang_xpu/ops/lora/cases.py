@@ -124,7 +124,8 @@ EMBEDDING_EDGES = [
 
 # Each is ((requests, tokens of each), whether a graph reads the tables).
 _CHECKED = (((2, 1), False), ((2, 1), True), ((2, 9), True), ((2, 40), False))
-_TIMED = (((8, 1), False), ((8, 1), True), ((64, 1), True), ((8, 512), False))
+_DECODING = (((8, 1), False), ((8, 1), True))
+_TIMED = (*_DECODING, ((64, 1), True), ((8, 512), False))
 
 
 def _cases(build: Build, spec: LoraLinear, ranks: Sizes, batches: tuple[tuple[Sizes, bool], ...]) -> list[Case]:
@@ -138,6 +139,14 @@ def linear_checked(spec: LoraLinear, build: Build = linear) -> list[Case]:
 
 def linear_timed(spec: LoraLinear, build: Build = linear) -> list[Case]:
     return _cases(build, spec, (spec.rank,) * 4, _TIMED)
+
+
+def linear_decoding(spec: LoraLinear, build: Build = linear) -> list[Case]:
+    return _cases(build, spec, (spec.rank,) * 4, _DECODING)
+
+
+def swiglu_decoding(spec: LoraLinear) -> list[Case]:
+    return linear_decoding(spec, swiglu) if spec.feeds_silu else []
 
 
 def swiglu_checked(spec: LoraLinear) -> list[Case]:

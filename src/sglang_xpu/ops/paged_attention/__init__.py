@@ -23,6 +23,7 @@ OPS = (
         checked=cases.decode_checked,
         work=cases.work,
         timed=cases.decode_timed,
+        decoding=cases.decode_timed,
     ),
     Op(
         "paged_attention.verify",

@@ -18,6 +18,7 @@ OPS = tuple(
         checked=partial(cases.checked, code),
         work=cases.work,
         timed=partial(cases.timed, code),
+        decoding=partial(cases.timed, code, sizes=(1, 8)),
     )
     for code in ("int4", "int8", "fp8")
 )

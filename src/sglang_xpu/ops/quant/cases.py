@@ -104,8 +104,8 @@ def checked(code: str, spec: Product) -> list[Case]:
     )
 
 
-def timed(code: str, spec: Product) -> list[Case]:
-    return _cases(code, spec, [(rows, spec.outputs, spec.columns) for rows in (1, 8, 32, 64, 2048)])
+def timed(code: str, spec: Product, sizes: Iterable[int] = (1, 8, 32, 64, 2048)) -> list[Case]:
+    return _cases(code, spec, [(rows, spec.outputs, spec.columns) for rows in sizes])
 
 
 def work(x: Tensor, weight: Weight) -> Work:
