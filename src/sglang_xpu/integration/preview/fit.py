@@ -51,7 +51,10 @@ def of(layers: Layers) -> Fit:
     transport, pools = runtime_context.get_mm().mm_feature_transport, _configurator(layers)
     left -= mm_runtime_reservation_gb(is_multimodal=layers.config.is_multimodal, mm_feature_transport=transport)
     if pools.mambaish_config is not None:
-        left = pools._handle_max_mamba_cache(left)
+        try:
+            left = pools._handle_max_mamba_cache(left)
+        except RuntimeError as error:  # no request's state fits, and SGLang names the flags that would help
+            return Fit(free, weights, 0, str(error))
     return Fit(free, weights, pools.config_from_budget(int(left * GIB)).max_total_num_tokens, None)
 
 
