@@ -4,27 +4,10 @@ import random
 import statistics
 import tempfile
 
-import transformers
-
-from benchmarks import _results
+from benchmarks import _qwen3_5, _results
 from sglang_xpu.integration.core.remote_engine import RemoteEngine
 
 PROMPT, NEW, BATCHES = 32, 129, (8, 128)
-CONFIG = {
-    "architectures": ["Qwen3_5ForCausalLM"],
-    "hidden_size": 2560,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 32,
-    "full_attention_interval": 4,
-    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 8,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "vocab_size": 248320,
-    "tie_word_embeddings": True,
-}
 OPTIONS = {
     "load_format": "dummy",
     "dtype": "bfloat16",
@@ -52,7 +35,7 @@ def seconds(engines, batch, new):
     prompts = [random.choices(range(2, 200), k=PROMPT) for _ in range(batch)]
     for engine in engines:
         engine.submit(input_ids=prompts, sampling_params={"temperature": 0, "max_new_tokens": new, "ignore_eos": True})
-    return max([engine.seconds() for engine in engines])
+    return max([engine.answer() for engine in engines])
 
 
 def rows(engines):
@@ -68,9 +51,7 @@ def main():
     engines = {name: RemoteEngine(name) for name in SETUPS}
     with tempfile.TemporaryDirectory() as folder:
         try:
-            rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
-            rope |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
-            transformers.Qwen3_5TextConfig(**CONFIG, rope_parameters=rope).save_pretrained(folder)
+            _qwen3_5.write(folder, _qwen3_5.SMALL, layers=32)
             for name, engine in engines.items():
                 engine.start(model_path=folder, **OPTIONS | SETUPS[name])
             measured = _results.shown(rows(engines))

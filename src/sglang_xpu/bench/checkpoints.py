@@ -1,5 +1,6 @@
 """A Llama or Qwen3-MoE of a given shape with no weights, for SGLang to fill at random, and random adapters for it."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -53,14 +54,21 @@ def write_adapter(folder: Path, model: Shape, layers: int, rank: int) -> Path:
         f"{mlp}.up_proj": (model.hidden, inner),
         f"{mlp}.down_proj": (inner, model.hidden),
     }
+    named = {f"model.layers.{layer}.{name}": sizes for name, sizes in projections.items() for layer in range(layers)}
+    return write_factors(folder, named, rank, model.dtype, model.experts)
+
+
+def write_factors(
+    folder: Path, projections: dict[str, tuple[int, int]], rank: int, dtype: torch.dtype, experts: int = 0
+) -> Path:
+    """An adapter on these modules, which are given with their inputs and outputs."""
+    draw = functools.cache(lambda *shape: (torch.randn(shape) * 0.01).to(dtype))
     tensors = {}
     for name, (inputs, outputs) in projections.items():
-        stack = (model.experts,) if ".experts." in name else ()
+        stack = (experts,) if ".experts." in name else ()
         for factor, shape in ("A", (rank, inputs)), ("B", (outputs, rank)):
-            values = (torch.randn(stack + shape) * 0.01).to(model.dtype)
-            for layer in range(layers):
-                tensors[f"base_model.model.model.layers.{layer}.{name}.lora_{factor}.weight"] = values.clone()
-    targets = [name.rpartition(".")[2] for name in projections]
+            tensors[f"base_model.model.{name}.lora_{factor}.weight"] = draw(*stack, *shape).clone()
+    targets = sorted({name.rpartition(".")[2] for name in projections})
     folder.mkdir(parents=True)
     save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}

@@ -127,13 +127,13 @@ def _time(
 
     def wave(setup: Setup, workload: Workload, new: int) -> float:
         engines[setup].submit(**request(setup, workload, new))
-        return engines[setup].seconds() * 1e3
+        return engines[setup].answer() * 1e3
 
     for workload in [*workloads, *workloads]:  # all compile at once, untimed
         for setup, engine in engines.items():
             engine.submit(**request(setup, workload, 4))
         for engine in engines.values():
-            engine.seconds()
+            engine.answer()
     rows = []
     for workload in workloads:
         wholes: dict[Setup, list[float]] = {setup: [] for setup in engines}

@@ -54,3 +54,19 @@ def serving(rows: Sequence[dict[str, Any]]) -> str:
         [r["mode"], r["workload"], r["backend"], cell(r, "token_ms", 2), cell(r, "prefill_ms", 1)] for r in ordered
     )
     return table(["decode", "workload", "LoRA back end", "ms a token (cost)", "prefill ms (cost)"], lines)
+
+
+def tokens(rows: Sequence[dict[str, Any]]) -> str:
+    def line(row: dict[str, Any]) -> list[str]:
+        return [
+            row["setup"],
+            *(f"{row[name]:,}" for name in ("adapters", "requests", "context")),
+            f"{row['requests'] * 1e3 / row['token_ms']:,.0f}",
+            f"{row['token_ms']:.2f} ({row['least_ms']:.2f} to {row['most_ms']:.2f})",
+            f"{row['first_token_ms']:,.0f}",
+            f"{row['launches_a_layer']:g}" if row["launches_a_layer"] else "",
+            f"{row['floor_ms'] / row['token_ms']:.0%}",
+        ]
+
+    head = ["model", "adapters", "requests", "context", "tokens a second", "ms a step", "first token, ms"]
+    return table([*head, "launches a layer", "share of the limit"], map(line, rows))

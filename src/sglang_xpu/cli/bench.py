@@ -1,4 +1,4 @@
-"""Time each op beside SGLang's kernel, torch and this GPU's limits; or, with --serve, LoRA in the real engine.
+"""Time each op beside SGLang's kernel, torch and this GPU's limits; or, with --serve, the real engine.
 
 Progress goes to standard error, and the report to standard output.
 """
@@ -7,12 +7,14 @@ import argparse
 import dataclasses
 import json
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from sglang_xpu import device, ops
-from sglang_xpu.bench import kernels, serving, shapes, tables
+from sglang_xpu.bench import checkpoints, kernels, serving, shapes, tables, tokens
 from sglang_xpu.bench.limits import Limits, measure_limits
 from sglang_xpu.cli import Stop, _measuring, _packages, minutes
 from sglang_xpu.ops.core.spec import Specs
@@ -25,7 +27,9 @@ SERVED_LAYERS = 16  # of the 8B model's 32, so that it fits a 12 GB card
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _measuring.add_model_arguments(parser)
     kind = parser.add_mutually_exclusive_group()
-    kind.add_argument("--serve", action="store_true", help=f"serve {SERVED_LAYERS} random layers of the model's sizes")
+    kind.add_argument(
+        "--serve", action="store_true", help="time a whole token, and each LoRA back end, on random weights"
+    )
     kind.add_argument("--minutes", type=minutes, metavar="N", help="start no case after measuring for this long")
     parser.add_argument("--graphs", action="store_true", help="measure in graphs too, not only eagerly")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -37,13 +41,16 @@ def run(args: argparse.Namespace) -> int:
     device.module().empty_cache()
     tuned.apply(specs)
     models = [specs] if args.model else [specs, *ops.examples().values()]
-    rows: list[dict[str, Any]] = []
+    rows: dict[str, list[dict[str, Any]]] = {"serving": [], "tokens": []} if args.serve else {"ops": []}
     deadline = time.monotonic() + args.minutes * 60 if args.minutes else None
     try:
         with _measuring.output_to_stderr():
             for row in _serve(args, specs) if args.serve else kernels.measure(models, limits, args.graphs, deadline):
-                rows.append(dataclasses.asdict(row))
-                print(*(value for value in rows[-1].values() if isinstance(value, str)), file=sys.stderr)
+                fields = dataclasses.asdict(row)
+                rows["serving" if args.serve else "ops"].append(fields)
+                print(*(value for value in fields.values() if isinstance(value, str)), file=sys.stderr)
+            if args.serve:
+                rows["tokens"].extend(map(dataclasses.asdict, _tokens(args, limits)))
     except RuntimeError as error:
         raise Stop(f"{error}\nThe report ends there.") from None
     finally:
@@ -53,17 +60,20 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _report(args: argparse.Namespace, limits: Limits, rows: list[dict[str, Any]]) -> str:
+def _report(args: argparse.Namespace, limits: Limits, rows: dict[str, list[dict[str, Any]]]) -> str:
     gpu, versions = device.current(), _packages.versions()
     if args.json:
         head = {"format": FORMAT, "versions": versions, "device": gpu.as_json(), "model": _name(args)}
-        return json.dumps(head | dataclasses.asdict(limits) | {"serving" if args.serve else "ops": rows}, indent=1)
+        return json.dumps(head | dataclasses.asdict(limits) | rows, indent=1)
     installed = ", ".join(f"{name} {found}" for name, found in versions.items() if found)
     speeds = (
         f"Copies {limits.bytes_per_second / 1e9:.0f} GB/s, multiplies {limits.flops_per_second / 1e12:.0f} TFLOP/s."
     )
     unit = "Microseconds, eager / graph:" if args.graphs else "Microseconds, eager:"
-    body = tables.serving(rows) if args.serve else f"{unit}\n\n{tables.kernels(rows)}"
+    if args.serve:
+        body = f"{tables.tokens(rows['tokens'])}\n\n{tables.serving(rows['serving'])}"
+    else:
+        body = f"{unit}\n\n{tables.kernels(rows['ops'])}"
     return f"{gpu.name}, driver {gpu.driver}; {installed}\n{speeds}\n\n{body}"
 
 
@@ -81,3 +91,16 @@ def _serve(args: argparse.Namespace, specs: Specs) -> Iterator[Any]:
     setups = [serving.Setup(backend, mode) for mode in modes for backend in backends]
     workloads = [dataclasses.replace(each, ranks=(args.max_lora_rank,) * 4) for each in serving.WORKLOADS]
     yield from serving.measure(shapes.nearest(_name(args), specs), SERVED_LAYERS, setups, workloads)
+
+
+def _tokens(args: argparse.Namespace, limits: Limits) -> Iterator[tokens.Row]:
+    """With all of the model's layers. One that the card cannot hold still has the other table."""
+    flags = _measuring.flags(args) | ({} if args.model or args.quantization else {"quantization": "int4"})
+    label = ", ".join(filter(None, [_name(args), flags["quantization"]]))
+    with tempfile.TemporaryDirectory() as folder:
+        model = args.model or str(checkpoints.write_model(Path(folder, "model"), _measuring.DEFAULT, 32, 131072))
+        setups = [tokens.Setup(label, model, flags, adapters, args.max_lora_rank) for adapters in (0, 4)]
+        try:
+            yield from tokens.measure(setups, limits)
+        except (RuntimeError, ValueError) as error:
+            print(f"The table of whole tokens ends there. {error}", file=sys.stderr)

@@ -1,12 +1,13 @@
-"""`bench --minutes`, with a clock on which each case takes a second. The simulator cannot time a real one."""
+"""`bench`'s options and report, with made-up times. The simulator cannot time anything."""
 
 import json
+import re
 import time
 
 import pytest
 
 from sglang_xpu import ops
-from sglang_xpu.bench import kernels
+from sglang_xpu.bench import kernels, serving, tokens
 from sglang_xpu.bench.limits import Limits
 from sglang_xpu.cli import _measuring, bench, main
 
@@ -47,3 +48,18 @@ def test_the_engine_is_not_measured_against_the_clock(capsys):
     with pytest.raises(SystemExit):
         main(["bench", "--serve", "--minutes", "1"])
     assert "not allowed with" in capsys.readouterr().err
+
+
+def test_an_engine_that_stops_ends_the_table_of_tokens_and_loses_no_row(measured, monkeypatch, capfd):
+    def measure(setups, limits):
+        assert [(each.flags["quantization"], each.adapters) for each in setups] == [("int4", 0), ("int4", 4)]
+        yield tokens.Row(setups[0].label, 0, 8, 1024, 90.0, 4.0, 3.9, 4.2, floor_ms=1.0)
+        raise RuntimeError("The engine stopped.")
+
+    monkeypatch.setattr(bench, "_serve", lambda args, specs: [serving.Row("none", "eager", "A", 9.0, 5.0)])
+    monkeypatch.setattr(tokens, "measure", measure)
+    assert main(["bench", "--serve", "--json"]) == 0
+    output, progress = capfd.readouterr()
+    assert [len(json.loads(output)[table]) for table in ("serving", "tokens")] == [1, 1] and "ends there" in progress
+    assert main(["bench", "--serve"]) == 0
+    assert re.search(r"\| 2,000 .*\| 25% ", capfd.readouterr().out)

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -23,14 +24,18 @@ class RemoteEngine:
         """Begins `sglang.Engine(**options)`, and returns at once."""
         self._pipe.send(options)
 
-    def submit(self, **request: Any) -> None:
-        """Queues `Engine.generate(**request)`."""
-        self._pipe.send(request)
+    def call(self, function: Callable[..., Any], *args: Any) -> None:
+        """Queues `function(engine, *args)`."""
+        self._pipe.send((function, args))
 
-    def seconds(self) -> float:
-        """How long the oldest request still unanswered took."""
+    def submit(self, **request: Any) -> None:
+        """Queues `Engine.generate(**request)`. Its answer is the seconds that it took."""
+        self.call(_seconds, request)
+
+    def answer(self) -> Any:
+        """That of the oldest call still unanswered."""
         try:
-            return float(self._pipe.recv())
+            return self._pipe.recv()
         except (EOFError, ConnectionResetError):
             raise RuntimeError(f"The engine for {self.label} stopped. Its log is above.") from None
 
@@ -39,6 +44,12 @@ class RemoteEngine:
 
     def wait(self) -> None:
         self._process.join()
+
+
+def _seconds(engine: Any, request: dict[str, Any]) -> float:
+    start = time.perf_counter()
+    engine.generate(**request)
+    return time.perf_counter() - start
 
 
 def _serve(pipe: Connection, providers: str) -> None:
@@ -50,10 +61,8 @@ def _serve(pipe: Connection, providers: str) -> None:
     try:
         engine = Engine(**pipe.recv())
         while True:
-            request = pipe.recv()
-            start = time.perf_counter()
-            engine.generate(**request)
-            pipe.send(time.perf_counter() - start)
+            function, args = pipe.recv()
+            pipe.send(function(engine, *args))
     except (EOFError, ConnectionError):
         pass  # told to stop
     finally:

@@ -28,13 +28,17 @@ SEAMS = (
 
 
 def specs(model: str, lora_rank: int = 0, **flags: Any) -> Specs:
-    """As the first worker of a server with these flags would read them. With `lora_rank`, every module is adapted."""
+    with described(model, lora_rank, **flags) as layers:
+        return layers.specs()
+
+
+def described(model: str, lora_rank: int = 0, **flags: Any) -> contextlib.AbstractContextManager[Layers]:
+    """As the first worker of a server with these flags would have them. With `lora_rank`, every module is adapted."""
     load_plugins()
     if lora_rank:
         lora = {"max_lora_rank": lora_rank, "lora_target_modules": ["all"], "lora_backend": "xpu"}
         flags = {"enable_lora": True} | lora | flags
-    with built(ServerArgs(model_path=model, skip_tokenizer_init=True, **flags)) as layers:
-        return layers.specs()
+    return built(ServerArgs(model_path=model, skip_tokenizer_init=True, **flags))
 
 
 @contextlib.contextmanager

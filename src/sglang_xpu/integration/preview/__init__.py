@@ -1,1 +1,4 @@
-"""What `sglang-xpu check` asks of SGLang. Each question is a generator that runs in a process of its own."""
+"""What `check` and `bench` ask of SGLang about a model that is not loaded.
+
+Each of `check`'s questions is a generator that runs in a process of its own.
+"""

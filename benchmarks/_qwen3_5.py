@@ -1,0 +1,31 @@
+"""The configurations of Qwen3.5's language models, with no weights."""
+
+import transformers
+
+SMALL = {"hidden_size": 2560, "intermediate_size": 9216, "num_attention_heads": 16, "linear_num_value_heads": 32}
+SMALL |= {"tie_word_embeddings": True}  # 4B
+LARGE = {
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+}  # 27B
+ROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+ROPE |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+
+
+def write(folder, sizes, layers):
+    transformers.Qwen3_5TextConfig(
+        **sizes,
+        architectures=["Qwen3_5ForCausalLM"],
+        dtype="bfloat16",
+        num_hidden_layers=layers,
+        full_attention_interval=4,
+        layer_types=(["linear_attention"] * 3 + ["full_attention"]) * (layers // 4),
+        num_key_value_heads=4,
+        head_dim=256,
+        linear_num_key_heads=16,
+        vocab_size=248320,
+        rope_parameters=ROPE,
+    ).save_pretrained(folder)
+    return folder

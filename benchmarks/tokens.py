@@ -1,0 +1,76 @@
+"""A whole token of three models in int4, with and without adapters, beside the peers: python -m benchmarks.tokens
+
+An engine takes all of the GPU's memory, unless --cache is given. The peers keep our sampler, norms and rope.
+"""
+
+import dataclasses
+import json
+import tempfile
+from pathlib import Path
+
+from benchmarks import _qwen3_5, _results
+from sglang_xpu import integration
+from sglang_xpu.bench import checkpoints, shapes, tokens
+from sglang_xpu.bench.limits import measure_limits
+from sglang_xpu.bench.tokens import Setup
+
+CONTEXT = 32768
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+INT4 = {"quantization": "int4"}  # the same layout as that
+THEIRS = "quant=sglang,experts=sglang,paged_attention=sglang"
+
+
+def as_gptq(model):
+    """The same model, for SGLang's own methods."""
+    config, folder = json.loads((model / "config.json").read_text()), model.with_name(f"{model.name}-gptq")
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": GPTQ}))
+    return str(folder)
+
+
+def ours(name, model):
+    return [Setup(f"{name}, int4", str(model), INT4, adapters) for adapters in (0, 4)]
+
+
+def llama(folder, layers):
+    name, model = shapes.LLAMA_8B.name, checkpoints.write_model(folder, shapes.LLAMA_8B, layers or 32, CONTEXT)
+    marlin = Setup(f"{name}, Marlin and SGLang's attention", as_gptq(model), providers=THEIRS)
+    return [*ours(name, model), marlin, Setup(f"{name}, 16 bits", str(model))]
+
+
+def moe(folder, layers):
+    name, model = shapes.QWEN3_MOE.name, checkpoints.write_model(folder, shapes.QWEN3_MOE, layers or 48, CONTEXT)
+    label, triton = f"{name}, SGLang's Triton experts and attention", {"quantization": "moe_wna16"}
+    return [*ours(name, model), Setup(label, as_gptq(model), triton, providers=THEIRS)]
+
+
+def hybrid(folder, layers):
+    return ours("Qwen3.5-27B", _qwen3_5.write(folder, _qwen3_5.LARGE, layers or 64))
+
+
+MODELS = {"llama": llama, "moe": moe, "hybrid": hybrid}
+
+
+def setups(folder, names, layers, cache):
+    capped = {"max_total_tokens": cache, "max_running_requests": 32, "mem_fraction_static": 0.97} if cache else {}
+    found = (setup for name in names for setup in MODELS[name](folder / name, layers))
+    return [dataclasses.replace(setup, flags=setup.flags | capped) for setup in found]
+
+
+def main():
+    parser = _results.parser(__file__, __doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--layers", type=int, help="in place of all; a multiple of 4, and at least 12")
+    parser.add_argument("--cache", type=int, help="the tokens in each engine's cache")
+    parser.add_argument("--side-by-side", type=int, default=1, help="how many engines run at once; needs --cache")
+    args = parser.parse_args()
+    integration.activate()
+    limits = measure_limits()
+    with tempfile.TemporaryDirectory() as scratch:
+        chosen = setups(Path(scratch), args.models, args.layers, args.cache)
+        rows = _results.shown(map(dataclasses.asdict, tokens.measure(chosen, limits, side_by_side=args.side_by_side)))
+    _results.save(args.output, **dataclasses.asdict(limits), layers=args.layers, rows=rows)
+
+
+if __name__ == "__main__":
+    main()

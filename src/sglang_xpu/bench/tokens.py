@@ -1,0 +1,112 @@
+"""A whole token in the real engine, with random weights and no flag that changes how it is computed."""
+
+import contextlib
+import statistics
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sglang_xpu.bench import batches, checkpoints, traces
+from sglang_xpu.bench.batches import Load
+from sglang_xpu.bench.limits import Limits
+from sglang_xpu.integration.core.remote_engine import RemoteEngine
+
+LOADS = tuple(Load(requests, context) for context in (1024, 16384) for requests in (1, 8, 32))
+MOST_TRACED = 32768  # tokens in a batch: a trace needs a second prefill
+BARE = {"load_format": "dummy", "skip_tokenizer_init": True, "grammar_backend": "none"}
+
+
+@dataclass(frozen=True)
+class Setup:
+    label: str
+    model: str  # a folder or a name on the Hub, of which only the configuration is read
+    flags: dict[str, Any] = field(default_factory=dict)
+    adapters: int = 0  # on all the projections but the experts'. Requests take them in turn.
+    rank: int = 16
+    providers: str = ""  # its SGLANG_XPU_PROVIDER
+
+
+@dataclass
+class Row:
+    setup: str
+    adapters: int
+    requests: int
+    context: int
+    first_token_ms: float  # of the last request
+    token_ms: float  # one step of the whole batch: the median of the spans
+    least_ms: float
+    most_ms: float
+    floor_ms: float
+    launches_a_layer: float | None = None
+    kernels: dict[str, tuple[float, float]] = field(default_factory=dict)  # as in `traces.Profile`
+
+
+class _Server:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.engine = setup, RemoteEngine(setup.label, setup.providers)
+        self.names = [f"adapter-{number}" for number in range(setup.adapters)]
+
+    def start(self, folder: Path, first: Load) -> None:
+        """Returns at once. The engine warms up on `first`."""
+        from sglang_xpu.integration.preview import traffic
+
+        setup, lora = self.setup, {}
+        self.traffic = traffic.of(setup.model, **setup.flags)
+        if self.names:
+            adapter = checkpoints.write_factors(folder, self.traffic.projections, setup.rank, self.traffic.dtype)
+            lora = {"lora_paths": [f"{name}={adapter}" for name in self.names]}
+        self.engine.start(model_path=setup.model, **BARE, **setup.flags, **lora)
+        self.engine.call(batches.timed, first, self.names)
+
+    def _ask(self, function: Any, load: Load) -> Any:
+        self.engine.call(function, load, self.names)
+        return self.engine.answer()
+
+    def timed(self, load: Load, limits: Limits) -> Row | None:
+        if not (times := self._ask(batches.timed, load)):
+            return None
+        moved = self.traffic.bytes(load.requests, load.context + load.new // 2)
+        moved += min(load.requests, len(self.names)) * self.setup.rank * self.traffic.adapter
+        seconds = times.first, statistics.median(times.steps), min(times.steps), max(times.steps)
+        first, token, least, most, floor = (each * 1e3 for each in (*seconds, moved / limits.bytes_per_second))
+        return Row(self.setup.label, len(self.names), load.requests, load.context, first, token, least, most, floor)
+
+    def trace(self, load: Load, row: Row) -> None:
+        trace = self._ask(batches.traced, load) if load.requests * load.context <= MOST_TRACED else None
+        if profile := trace and traces.read(trace, self.traffic.layers, len(self.traffic.caches)):
+            row.launches_a_layer, row.kernels = profile
+
+    def stop(self) -> None:
+        self.engine.stop()
+        self.engine.wait()
+
+
+def measure(
+    setups: Sequence[Setup], limits: Limits, loads: Sequence[Load] = LOADS, side_by_side: int = 1
+) -> Iterator[Row]:
+    """A load that an engine cannot hold gets no row. Engines that fit side by side start together, and take turns."""
+    groups = [setups[at : at + side_by_side] for at in range(0, len(setups), side_by_side)]
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+
+        def create(group: Sequence[Setup]) -> list[_Server]:
+            servers = list(map(_Server, group))
+            for server in servers:
+                stack.callback(server.stop)
+            return servers
+
+        servers = create(groups[0])
+        for following in [*groups[1:], []]:
+            for server in servers:
+                server.start(Path(tempfile.mkdtemp(dir=scratch), "adapter"), loads[0])
+            waiting = create(following)  # their imports end before these engines have started
+            for server in servers:
+                server.engine.answer()
+            rows = [(server, load, row) for load in loads for server in servers if (row := server.timed(load, limits))]
+            for server, load, row in rows:
+                server.trace(load, row)
+                yield row
+            for server in servers:
+                server.stop()
+            servers = waiting

@@ -1,0 +1,72 @@
+"""The bytes that one decode step cannot avoid moving. At the memory's speed, they set the limit for a token."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+
+from sglang_xpu.integration.core import unloaded
+from sglang_xpu.integration.core.layers import Layers
+from sglang_xpu.integration.features.attention import specs as attention
+from sglang_xpu.integration.features.lora.layout import layout_of
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """On one GPU."""
+
+    dtype: torch.dtype
+    layers: int
+    dense: int  # the bytes of the products that every token takes, with the head
+    experts: tuple[tuple[int, float], ...]  # for each MoE layer: its bytes, and the share of them that a token takes
+    caches: tuple[
+        tuple[int, int], ...
+    ]  # for each attention layer: a token's bytes, and how many are read, or 0 for all
+    state: int  # the bytes of one request's recurrent states
+    projections: dict[str, tuple[int, int]]  # the dense ones that take an adapter, with their inputs and outputs
+    adapter: int  # the bytes of an adapter of rank 1 on them
+
+    def bytes(self, requests: int, context: int) -> float:
+        """With routes that fall at random. A state is read and written."""
+        reached = sum(size * (1 - (1 - share) ** requests) for size, share in self.experts)
+        cache = sum(size * min(context, reach or context) for size, reach in self.caches)
+        return self.dense + reached + requests * (cache + 2 * self.state)
+
+
+def of(model: str, **flags: Any) -> Traffic:
+    with unloaded.described(model, lora_rank=8, **flags) as layers:
+        towers = [each for name, each in layers.model.named_modules() if name.endswith(("visual", "_tower"))]
+        unused = {module for tower in towers for module in tower.modules()}
+        head = layers.of(ParallelLMHead) or layers.of(VocabParallelEmbedding)
+        recurrent = mambaish_config(layers.config)
+        adapted = [each for each in layout_of(layers.model).targets if "proj" in each.kind and not each.experts]
+        return Traffic(
+            layers.dtype,
+            layers.config.hf_text_config.num_hidden_layers,
+            sum(_bytes(each) for each in [*layers.of(LinearBase), head[0]] if each not in unused),
+            tuple((_bytes(each), each.top_k / each.num_experts) for each in layers.of(FusedMoE)),
+            _caches(layers),
+            recurrent.mamba2_cache_params.mamba_cache_per_req if recurrent else 0,
+            {each.module: (each.inputs, sum(each.widths)) for each in adapted},
+            sum(each.inputs + width for each in adapted for width in each.widths) * layers.dtype.itemsize,
+        )
+
+
+def _bytes(module: torch.nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)))
+
+
+def _caches(layers: Layers) -> tuple[tuple[int, int], ...]:
+    specs = (attention.describe(layers, block, layer) for block, layer in attention.with_blocks(layers))
+    return tuple(
+        (
+            spec.kv_heads * (spec.head_size + spec.value_size * (spec.cache != "latent")) * spec.dtype.itemsize,
+            spec.reach,
+        )
+        for spec in specs
+        if spec.cache != "none"
+    )
