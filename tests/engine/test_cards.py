@@ -22,7 +22,7 @@ def cards(*quick):
 
 def flags(card):
     """The larger cards capture graphs for up to 128 requests, which takes the simulator minutes."""
-    return NO_FLAGS | ({"cuda_graph_max_bs_decode": 8} if card in ("b70", "max1100") else {})
+    return NO_FLAGS | ({"cuda_graph_max_bs_decode": 8} if card in ("b60", "b70", "max1100") else {})
 
 
 def penalty_error(engine, penalty=0.5):

@@ -51,6 +51,9 @@ B580 = Card(
     gpu_eu_count=160,
     max_compute_units=160,
 )
+B60 = dataclasses.replace(
+    B580, name="Intel(R) Arc(TM) Pro B60 Graphics (simulated)", device_id=0xE211, total_memory=24 << 30
+)
 B70 = Card(
     name="Intel(R) Arc(TM) Pro B70 Graphics (simulated)",
     device_id=0xE223,
@@ -97,7 +100,7 @@ IGPU = Card(
     max_compute_units=64,
     is_integrated_gpu=True,
 )
-CARDS = {"b580": B580, "b70": B70, "a770": A770, "max1100": MAX1100, "igpu": IGPU}
+CARDS = {"b580": B580, "b60": B60, "b70": B70, "a770": A770, "max1100": MAX1100, "igpu": IGPU}
 
 # torch asks libocloc for these, and answers False where that is missing. Triton asks OpenCL.
 WITHOUT_OCLOC: dict[str, Any] = {

@@ -8,7 +8,7 @@ from sglang_xpu import device, simulator
 
 pytestmark = pytest.mark.simulator
 
-CHIPS = {"b580": "bmg", "b70": "bmg", "a770": "dg2", "max1100": "pvc", "igpu": "bmg"}
+CHIPS = {"b580": "bmg", "b60": "bmg", "b70": "bmg", "a770": "dg2", "max1100": "pvc", "igpu": "bmg"}
 
 
 def test_the_default_card_has_the_name_that_tuning_files_use():

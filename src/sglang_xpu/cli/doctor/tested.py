@@ -9,7 +9,7 @@ from sglang_xpu.cli.doctor.traps import Finding
 
 # By the kind of device, each release of torch with the Triton that it brings.
 VERSIONS = {"xpu": {"2.14.1": "3.8", "2.15.0": "3.9", "2.16.0": "3.9"}, "cuda": {"2.11.0": "3.6"}}
-CARDS = ("B580", "B70", "A770", "Max 1100", "140V")  # those that the simulator imitates
+CARDS = ("B580", "B60", "B70", "A770", "Max 1100", "140V")  # those that the simulator imitates
 
 _TABLE = 'the table "What ran where" in docs/install.md'
 
