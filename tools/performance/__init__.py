@@ -5,6 +5,7 @@ from pathlib import Path
 from tools import marks
 from tools.performance import (
     attention,
+    cards,
     diffusion,
     gdn,
     lora,
@@ -33,6 +34,7 @@ def pages() -> dict[Path, str]:
     blocks[ROOT / "docs/sampling.md"] = sampling.blocks()
     blocks[ROOT / "docs/memory.md"] = memory.blocks()
     blocks[ROOT / "docs/rounding.md"] = perplexity.blocks()
+    blocks[ROOT / "docs/cards.md"] = cards.blocks()
     blocks[ROOT / "docs/models.md"] = models.blocks()
     text = {page: marks.filled(page.read_text(), own) for page, own in blocks.items()}
     return text | {ROOT / "docs/lora-cost.svg": lora.plot()}

@@ -74,8 +74,9 @@ def blocks() -> dict[str, str]:
 
 
 def headline() -> str:
-    rows = read("lora_serving")["rows"]
-    lines = ([title, *(_beside_best(rows, title, workload, ON_XPU) for workload in "AB")] for title in MEASURES)
+    """Not in graphs, where the H100 used a second stream that an Intel card does not."""
+    rows, titles = read("lora_serving")["rows"], [title for title, (mode, _) in MEASURES.items() if mode != "graph"]
+    lines = ([title, *(_beside_best(rows, title, workload, ON_XPU) for workload in "AB")] for title in titles)
     return tables.table(["Time that LoRA adds", "512 tokens in, 64 out", "1,024 in, 128 out"], lines)
 
 
