@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sglang_xpu.bench import checkpoints
+from sglang_xpu.bench import checkpoints, groups
 from sglang_xpu.bench.shapes import Shape
 from sglang_xpu.bench.tables import NO_LORA
 from sglang_xpu.integration.core.remote_engine import RemoteEngine
@@ -59,32 +59,20 @@ def measure(
     side_by_side: int = 1,
 ) -> Iterator[Row]:
     """Medians of so many waves. Engines that fit side by side start together, and take turns so that drift hits all."""
-    groups = [setups[at : at + side_by_side] for at in range(0, len(setups), side_by_side)]
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
 
-        def create(group: Sequence[Setup]) -> dict[Setup, RemoteEngine]:
-            engines = {setup: RemoteEngine(f"{setup.backend}, {setup.mode}", setup.providers) for setup in group}
-            stack.callback(_stop, engines)
-            return engines
+    def create(setup: Setup) -> RemoteEngine:
+        return RemoteEngine(f"{setup.backend}, {setup.mode}", setup.providers)
 
-        engines = create(groups[0])
+    def start(setup: Setup, engine: RemoteEngine) -> None:
+        graphs = {"cuda_graph_backend_decode": "full" if setup.mode == "graph" else "disabled"}
+        adapters = {} if setup.backend == NO_LORA else lora | {"lora_backend": setup.backend}
+        engine.start(**options, **graphs, **adapters)
+
+    with tempfile.TemporaryDirectory() as scratch:
         options, lora = _write(Path(scratch), model, layers, workloads)
-        for following in [*groups[1:], []]:
-            for setup, engine in engines.items():
-                graphs = {"cuda_graph_backend_decode": "full" if setup.mode == "graph" else "disabled"}
-                adapters = {} if setup.backend == NO_LORA else lora | {"lora_backend": setup.backend}
-                engine.start(**options, **graphs, **adapters)
-            waiting = create(following)  # their imports end before these engines have started
-            yield from _time(engines, workloads, waves)
-            _stop(engines)
-            engines = waiting
-
-
-def _stop(engines: dict[Setup, RemoteEngine]) -> None:
-    for engine in engines.values():
-        engine.stop()
-    for engine in engines.values():
-        engine.wait()
+        with contextlib.closing(groups.started(setups, side_by_side, create, start)) as running:
+            for group in running:
+                yield from _time(dict(group), workloads, waves)
 
 
 def _write(folder: Path, model: Shape, layers: int, workloads: Sequence[Workload]) -> tuple[dict, dict]:

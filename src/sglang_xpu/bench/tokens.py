@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sglang_xpu.bench import batches, checkpoints, traces
+from sglang_xpu.bench import batches, checkpoints, groups, traces
 from sglang_xpu.bench.batches import Load
 from sglang_xpu.bench.limits import Limits
 from sglang_xpu.integration.core.remote_engine import RemoteEngine
@@ -44,21 +44,24 @@ class Row:
 
 
 class _Server:
-    def __init__(self, setup: Setup) -> None:
-        self.setup, self.engine = setup, RemoteEngine(setup.label, setup.providers)
+    def __init__(self, setup: Setup, scratch: str, first: Load) -> None:
+        """The engine will warm up on `first`."""
+        self.setup, self.folder, self.first = setup, Path(tempfile.mkdtemp(dir=scratch), "adapter"), first
         self.names = [f"adapter-{number}" for number in range(setup.adapters)]
 
-    def start(self, folder: Path, first: Load) -> None:
-        """Returns at once. The engine warms up on `first`."""
+    def create(self) -> RemoteEngine:
+        return RemoteEngine(self.setup.label, self.setup.providers)
+
+    def start(self, engine: RemoteEngine) -> None:
         from sglang_xpu.integration.preview import traffic
 
         setup, lora = self.setup, {}
-        self.traffic = traffic.of(setup.model, **setup.flags)
+        self.engine, self.traffic = engine, traffic.of(setup.model, **setup.flags)
         if self.names:
-            adapter = checkpoints.write_factors(folder, self.traffic.projections, setup.rank, self.traffic.dtype)
-            lora = {"lora_paths": [f"{name}={adapter}" for name in self.names]}
-        self.engine.start(model_path=setup.model, **BARE, **setup.flags, **lora)
-        self.engine.call(batches.timed, first, self.names)
+            checkpoints.write_factors(self.folder, self.traffic.projections, setup.rank, self.traffic.dtype)
+            lora = {"lora_paths": [f"{name}={self.folder}" for name in self.names]}
+        engine.start(model_path=setup.model, **BARE, **setup.flags, **lora)
+        engine.call(batches.timed, self.first, self.names)
 
     def _ask(self, function: Any, load: Load) -> Any:
         self.engine.call(function, load, self.names)
@@ -78,35 +81,19 @@ class _Server:
         if profile := trace and traces.read(trace, self.traffic.layers, len(self.traffic.caches)):
             row.launches_a_layer, row.kernels = profile
 
-    def stop(self) -> None:
-        self.engine.stop()
-        self.engine.wait()
-
 
 def measure(
     setups: Sequence[Setup], limits: Limits, loads: Sequence[Load] = LOADS, side_by_side: int = 1
 ) -> Iterator[Row]:
     """A load that an engine cannot hold gets no row. Engines that fit side by side start together, and take turns."""
-    groups = [setups[at : at + side_by_side] for at in range(0, len(setups), side_by_side)]
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-
-        def create(group: Sequence[Setup]) -> list[_Server]:
-            servers = list(map(_Server, group))
-            for server in servers:
-                stack.callback(server.stop)
-            return servers
-
-        servers = create(groups[0])
-        for following in [*groups[1:], []]:
-            for server in servers:
-                server.start(Path(tempfile.mkdtemp(dir=scratch), "adapter"), loads[0])
-            waiting = create(following)  # their imports end before these engines have started
-            for server in servers:
-                server.engine.answer()
-            rows = [(server, load, row) for load in loads for server in servers if (row := server.timed(load, limits))]
-            for server, load, row in rows:
-                server.trace(load, row)
-                yield row
-            for server in servers:
-                server.stop()
-            servers = waiting
+    with tempfile.TemporaryDirectory() as scratch:
+        servers = [_Server(setup, scratch, loads[0]) for setup in setups]
+        with contextlib.closing(groups.started(servers, side_by_side, _Server.create, _Server.start)) as running:
+            for group in running:
+                for _, engine in group:
+                    engine.answer()  # the warm-up
+                timed = [(server, load, server.timed(load, limits)) for load in loads for server, _ in group]
+                for server, load, row in timed:
+                    if row:
+                        server.trace(load, row)
+                        yield row

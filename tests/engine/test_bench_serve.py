@@ -1,10 +1,11 @@
-"""The benchmark of a whole token drives the real engine, and counts the bytes that transformers' model has."""
+"""`bench --serve` drives the real engine, and counts the bytes that transformers' model has."""
 
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file
 
-from sglang_xpu.bench import batches, tables, tokens
+from sglang_xpu.bench import batches, serving, shapes, tables, tokens
 from sglang_xpu.bench.batches import Load
 from sglang_xpu.bench.limits import Limits
 from tests.engine import hybrid
@@ -60,3 +61,16 @@ def test_a_table_for_a_hybrid_in_int4_with_adapters():
     assert (row["adapters"], row["requests"], row["context"]) == (2, 2, 8)
     assert 0 < row["least_ms"] <= row["token_ms"] <= row["most_ms"] and row["floor_ms"] > 0
     assert f"| {2e3 / row['token_ms']:,.0f} " in tables.tokens([row])
+
+
+def _lora_table():
+    shape = shapes.Shape("tiny", torch.float32, 64, 128, heads=4, kv_heads=2, head_size=16, vocab=256)
+    setups = [serving.Setup(backend, "eager", providers="torch") for backend in (tables.NO_LORA, "xpu")]
+    return [vars(row) for row in serving.measure(shape, 2, setups, [serving.Workload("A", 16, 4, 2, (4, 8))])]
+
+
+@pytest.mark.full
+def test_the_cost_of_lora_from_engines_that_follow_each_other():
+    rows = in_child(_lora_table, fresh=True)
+    assert [row["backend"] for row in rows] == ["none", "xpu"] and all(row["prefill_ms"] > 0 for row in rows)
+    assert f"({rows[1]['token_ms'] - rows[0]['token_ms']:+.2f})" in tables.serving(rows)
