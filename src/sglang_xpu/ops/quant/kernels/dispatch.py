@@ -47,7 +47,7 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
     elif rows < many:
         plan = plans.tile(weight.format, columns, x.dtype, 16 if rows <= 16 else 32 if rows <= 32 else 64)
         down, across = cdiv(rows, plan.rows), cdiv(outputs, plan.outputs)
-        splits = min(max(plan.full // (down * across), 1), plan.most_splits)
+        splits = plan.splits(down * across)
         partial = x.new_empty(splits * rows * outputs if splits > 1 else 1, dtype=torch.float32)
         plan.launch((down, across, splits), x, out, partial, *weight[1:], outputs, plan.units, inputs, rows)
         if splits > 1:

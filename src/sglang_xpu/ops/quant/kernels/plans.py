@@ -52,6 +52,10 @@ class Plan(NamedTuple):
     full: int = 0  # programs that fill the device
     most_splits: int = 1
 
+    def splits(self, programs: int) -> int:
+        """In how many parts to cut the columns, if each part takes so many programs."""
+        return min(max(self.full // programs, 1), self.most_splits)
+
 
 def shape(form: Format, columns: int) -> tuple[dict[str, Any], int]:
     """The constexprs of a weight, and its columns in UNITs, which tell the compiler what divides them."""

@@ -1,0 +1,145 @@
+"""Inputs for the fused ops."""
+
+import dataclasses
+import functools
+import itertools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sglang_xpu.ops.core.cases import FLOATS, Case, Maker, case
+from sglang_xpu.ops.core.op import Work
+from sglang_xpu.ops.core.spec import BF16, FP16, FP32
+from sglang_xpu.ops.fused.layout import Gain, Linear, Rotation
+from sglang_xpu.ops.fused.spec import FusedQkv, Projection, Stretch
+from sglang_xpu.ops.lora.cases import pool, requests
+from sglang_xpu.ops.lora.layout import Routing, StaticRouting
+from sglang_xpu.ops.quant.cases import random_weight, smaller
+from sglang_xpu.ops.quant.layout import Format, Weight
+
+Sizes = tuple[int, ...]
+POSITIONS = 40
+
+
+def _linear(make: Maker, layer: Projection, inputs: int, widths: Sizes, ranks: Sizes) -> Linear:
+    factors = pool(make, inputs, widths, layer.rank, ranks) if layer.rank else {}
+    if layer.format is None:
+        weight = make.normal(sum(widths), inputs, std=inputs**-0.5)
+        return Linear(functools.partial(F.linear, weight=weight), **factors)
+    return Linear(random_weight(make, layer.format, sum(widths), inputs, bias=layer.bias), **factors)
+
+
+def norm(
+    make: Maker, tokens: int, width: int, before: Projection | None, ranks: Sizes, adds: bool = True, shift: float = 0.0
+) -> dict[str, Any]:
+    """The tokens take adapters of `ranks` in turn. With no ranks there is no routing."""
+    routing = StaticRouting(tokens, len(ranks), make.device).update(requests(tokens, 1, ranks)) if ranks else None
+    return {
+        "x": make.normal(tokens, before.size if before else width),
+        "before": before and _linear(make, before, before.size, (width,), ranks),
+        "residual": make.normal(tokens, width) if adds else None,
+        "gain": Gain(make.normal(width, std=0.5), 1e-3, shift),
+        "routing": routing,
+    }
+
+
+def swiglu(make: Maker, after: Projection, **sizes: Any) -> dict[str, Any]:
+    layer = _linear(make, after, sizes["width"], (after.size, after.size), sizes["ranks"])
+    return norm(make, **sizes) | {"after": layer, "width": after.size}
+
+
+def qkv(
+    make: Maker,
+    after: Projection,
+    heads: tuple[int, int],
+    neox: bool = True,
+    normed: bool = False,
+    cache: torch.dtype = FP32,
+    **sizes: Any,
+) -> dict[str, Any]:
+    size = after.size // (heads[0] + 2 * heads[1])
+    angles = torch.rand(POSITIONS, size // 2, generator=make.generator) * 6
+    positions = make.put(torch.randint(POSITIONS, (sizes["tokens"],), generator=make.generator))
+    rotation = Rotation(*heads, positions, make.put(torch.cat([angles.cos(), angles.sin()], 1).to(cache)), neox)
+    if normed:
+        rotation = rotation._replace(q_weight=make.normal(size), k_weight=make.normal(size), eps=1e-2)
+    layer = _linear(make, after, sizes["width"], rotation.widths, sizes["ranks"])
+    return norm(make, **sizes) | {"after": layer, "rotation": rotation}
+
+
+BUILDS: dict[str, Any] = {"norm": norm, "qkv": qkv, "swiglu": swiglu}
+
+
+def _edges(name: str, size: int, *options: dict[str, Any]) -> list[Case]:
+    """Each kind of product, with and without adapters. The layer after the norm has this size."""
+    awkward = Format("int4", 32, zeros=True, ordered=True)
+    rows = (  # tokens, the format, a bias, the pool's rank, the adapters'
+        (1, Format("int4", 128), False, 16, (16,)),
+        (4, awkward, True, 40, (24, 0, 1, 40)),
+        (3, None, False, 3, (3, 0, 1)),
+        (1, awkward, True, 24, (17,)),
+        (1, Format("fp8"), False, 8, ()),
+        (2, Format("int8"), True, 0, ()),
+    )
+    found = []
+    for (tokens, *layer, ranks), dtype, more in zip(rows, itertools.cycle(FLOATS), itertools.cycle(options)):
+        after = {"after": Projection(size, *layer)} if size else {}
+        sizes = {"tokens": tokens, "width": 72, "before": Projection(1064, *layer), "ranks": ranks}
+        found.append(case(BUILDS[name], dtype, **sizes | after | more))
+    return found
+
+
+_FIRST = {"before": None, "adds": False}
+EDGES = {
+    "norm": _edges("norm", 0, {}, {"shift": 1.0}, {"width": 1032}, {}, _FIRST),
+    "swiglu": _edges("swiglu", 43, {}, {"shift": 1.0}),
+    "qkv": [
+        *_edges("qkv", 60, {"heads": (3, 1)}, {"heads": (1, 2), "normed": True}, {"heads": (3, 1), "neox": False}),
+        case(qkv, FP16, tokens=1, width=64, ranks=(8,), after=Projection(96, rank=8), heads=(1, 1), **_FIRST),
+        case(qkv, BF16, tokens=2, width=64, ranks=(), after=Projection(96), heads=(1, 1), cache=BF16, **_FIRST),
+    ],
+}
+
+
+def _sizes(spec: Stretch) -> dict[str, Any]:
+    sizes = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec) if field.name != "dtype"}
+    if isinstance(spec, FusedQkv):
+        sizes["cache"] = sizes.pop("cache_dtype")
+    return sizes
+
+
+def _layers(sizes: dict[str, Any]) -> dict[str, Projection]:
+    return {name: layer for name, layer in sizes.items() if isinstance(layer, Projection)}
+
+
+def checked(name: str, spec: Stretch) -> list[Case]:
+    """Only the model's width and the size of a head are compiled in, so the other sizes can be small."""
+    sizes = _sizes(spec)
+    sizes |= {key: dataclasses.replace(layer, size=smaller(layer.size)) for key, layer in _layers(sizes).items()}
+    if isinstance(spec, FusedQkv):
+        head = spec.after.size // (spec.heads[0] + 2 * spec.heads[1])
+        heads = (2 + (spec.heads[0] + 2 * spec.heads[1] - 4) % (16 // min(head & -head, 16))), 1
+        sizes |= {"heads": heads, "after": dataclasses.replace(spec.after, size=(heads[0] + 2) * head)}
+    layers = _layers(sizes).values()
+    rank = max((layer.rank for layer in layers), default=0)
+    counts = (1, 2) if any(layer.format for layer in layers) else (2,)
+    batches = itertools.product(counts, [(), (rank, (rank + 1) // 2)] if rank else [()])
+    return [case(BUILDS[name], spec.dtype, tokens=tokens, ranks=ranks, **sizes) for tokens, ranks in batches]
+
+
+def timed(name: str, spec: Stretch) -> list[Case]:
+    sizes = _sizes(spec)
+    rank = max((layer.rank for layer in _layers(sizes).values()), default=0)
+    batches = ((tokens, (rank,) * min(tokens, 4) if rank else ()) for tokens in (1, 8))
+    return [case(BUILDS[name], spec.dtype, tokens=tokens, ranks=ranks, **sizes) for tokens, ranks in batches]
+
+
+def work(x: Tensor, routing: Routing | None, **others: Any) -> Work:
+    ranks, moved = sum({run.slot: run.rank for run in routing.runs}.values()) if routing else 0, x.nbytes
+    for weight, a, b in (layer for layer in others.values() if isinstance(layer, Linear)):
+        moved += weight.nbytes if isinstance(weight, Weight) else weight.keywords["weight"].nbytes  # type: ignore[attr-defined]
+        if a is not None and b is not None:
+            moved += ranks * (a[0].nbytes + b[0].nbytes) // b.shape[2]
+    return Work(moved)

@@ -1,0 +1,153 @@
+"""Rope and the gated activation, each of which works on pairs of a projection's outputs.
+
+With `codes`, a program multiplies x by its own rows of the weight. Without, x is someone's product, perhaps in parts.
+Either way it then adds the LoRA update.
+"""
+
+import triton
+import triton.language as tl
+
+from sglang_xpu.ops.core.launch import kernel
+from sglang_xpu.ops.fused.kernels.update import SPLITS, expand, load_factors, of_token, sum_parts
+from sglang_xpu.ops.lora.kernels.pool import adapter
+from sglang_xpu.ops.lora.kernels.row_kernels import FIELDS
+from sglang_xpu.ops.quant.kernels.row import row_product
+
+
+@triton.jit
+def _projected(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
+    bias: tl.tensor,
+    b: tl.tensor,
+    low: tl.tensor,
+    rows: tl.tensor,
+    units: tl.tensor,
+    parts: tl.tensor,
+    outputs: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    slices: tl.tensor,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    UNIT: tl.constexpr,
+    SPANS: tl.constexpr,
+    PARTS: tl.constexpr,
+    SLICES: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+) -> tuple:
+    """The two rows of outputs at `column` [2, pairs], for this program's token."""
+    PAIRS: tl.constexpr = column.shape[1]
+    token = tl.program_id(0)
+    if b is not None:
+        slot, rank, scale = adapter(rows + token * FIELDS)
+        b, low, index = b + slot * outputs * MAX_RANK, of_token(low, token, SLICES, MAX_RANK), tl.arange(0, RANKS)
+        factor = tl.load(low + SPLITS * SLICES * MAX_RANK)
+        weights, lows = load_factors(b, low, column, inside, slices, index, rank, SLICES, MAX_RANK)
+    if codes is None:
+        total = sum_parts(x + token * outputs + column, inside, parts, tl.num_programs(0) * outputs, PARTS)
+    else:
+        n, real, inputs = column.reshape(2 * PAIRS), inside.reshape(2 * PAIRS), units * UNIT
+        total = row_product(
+            x + token * inputs, codes, scales, zeros, order, bias, None, None, n, real, 1, outputs, units, inputs,
+            CODE, GROUP, UNIT, 1, SPANS,
+        ).reshape(2, PAIRS)  # fmt: skip
+    if b is not None:
+        total += scale * factor * expand(weights, lows, index, rank)
+    return tl.split(total.T)
+
+
+@kernel
+def fused_swiglu(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
+    bias: tl.tensor,
+    b: tl.tensor,
+    low: tl.tensor,
+    rows: tl.tensor,
+    units: tl.int32,
+    parts: tl.int32,
+    out: tl.tensor,
+    width: tl.tensor,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    UNIT: tl.constexpr,
+    SPANS: tl.constexpr,
+    PARTS: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """out [tokens, width] = silu(gate) * up. A program owns PAIRS of one token."""
+    pair, half = tl.program_id(1) * PAIRS + tl.arange(0, PAIRS), tl.arange(0, 2)
+    column, inside = half[:, None] * width + pair[None, :], tl.broadcast_to((pair < width)[None, :], (2, PAIRS))
+    gate, up = _projected(
+        x, codes, scales, zeros, order, bias, b, low, rows, units, parts, 2 * width, column, inside, half,
+        CODE, GROUP, UNIT, SPANS, PARTS, 2, MAX_RANK, RANKS,
+    )  # fmt: skip
+    tl.store(out + tl.program_id(0) * width + pair, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), pair < width)
+
+
+@kernel
+def fused_rope(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
+    bias: tl.tensor,
+    b: tl.tensor,
+    low: tl.tensor,
+    rows: tl.tensor,
+    units: tl.int32,
+    parts: tl.int32,
+    out: tl.tensor,
+    heads: tl.int32,
+    kv_heads: tl.int32,
+    positions: tl.tensor,
+    cache: tl.tensor,
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
+    eps: tl.float32,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    UNIT: tl.constexpr,
+    SPANS: tl.constexpr,
+    PARTS: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    SIZE: tl.constexpr,
+    NEOX: tl.constexpr,
+) -> None:
+    """out = [rope(q), rope(k), v]. A program owns PAIRS of one head of one token: with head norms, the whole head."""
+    BLOCKS: tl.constexpr = (SIZE // 2 + PAIRS - 1) // PAIRS
+    APART: tl.constexpr = SIZE // 2 if NEOX else 1
+    token, head, outputs = tl.program_id(0), tl.program_id(1) // BLOCKS, (heads + 2 * kv_heads) * SIZE
+    pair, half = tl.program_id(1) % BLOCKS * PAIRS + tl.arange(0, PAIRS), tl.arange(0, 2)
+    within, real = pair * (1 if NEOX else 2), pair < SIZE // 2
+    kind = (head >= heads).to(tl.int32) + (head >= heads + kv_heads).to(tl.int32)  # q, k or v
+    angle, turns = cache + tl.load(positions + token) * SIZE + pair, real & (kind < 2)
+    cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + SIZE // 2, turns, 0.0)
+    if q_weight is not None:
+        gains = tl.where(kind == 0, q_weight, k_weight) + within
+        first_gain, second_gain = tl.load(gains, turns, 1.0), tl.load(gains + APART, turns, 1.0)
+    column, inside = head * SIZE + half[:, None] * APART + within[None, :], tl.broadcast_to(real[None, :], (2, PAIRS))
+    first, second = _projected(
+        x, codes, scales, zeros, order, bias, b, low, rows, units, parts, outputs, column, inside, kind + half * 0,
+        CODE, GROUP, UNIT, SPANS, PARTS, 3, MAX_RANK, RANKS,
+    )  # fmt: skip
+    if q_weight is not None:
+        factor = tl.where(kind < 2, tl.rsqrt(tl.sum(first * first + second * second) / SIZE + eps), 1.0)
+        first, second = first * factor * first_gain.to(tl.float32), second * factor * second_gain.to(tl.float32)
+    out += token * outputs + head * SIZE + within
+    cos, sin = cos.to(tl.float32), sin.to(tl.float32)
+    tl.store(out, (first * cos - second * sin).to(out.dtype.element_ty), real)
+    tl.store(out + APART, (second * cos + first * sin).to(out.dtype.element_ty), real)

@@ -1,0 +1,123 @@
+"""The tiles, and all else about the launches that does not depend on the batch. Products take the tiles of `quant`."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from sglang_xpu.device import planned
+from sglang_xpu.ops.core.launch import Binding, Kernel
+from sglang_xpu.ops.core.tiles import Tiles, cdiv, next_power_of_2
+from sglang_xpu.ops.fused.kernels import pairs, products, update
+from sglang_xpu.ops.fused.kernels.norm import fused_norm
+from sglang_xpu.ops.fused.layout import MOST_TOKENS
+from sglang_xpu.ops.quant.kernels import plans as quant
+from sglang_xpu.ops.quant.layout import Format
+
+SPLITS = update.SPLITS.value
+WARPS = (2, 4, 8, 16)
+
+# ELEMENTS is how much of a or b a program holds at a time.
+NORM = Tiles(
+    "fused:norm",
+    {"ELEMENTS": 16384, "A_ELEMENTS": 8192, "num_warps": 16},
+    space={"ELEMENTS": (8192, 16384, 32768, 65536), "A_ELEMENTS": (4096, 8192, 16384, 32768), "num_warps": (8, 16, 32)},
+    cuda={"ELEMENTS": 65536, "A_ELEMENTS": 16384},
+)
+SHRINK = Tiles(
+    "fused:shrink",
+    {"RANKS": 4, "DEPTH": 512, "num_warps": 4},
+    space={"RANKS": (1, 2, 4, 8), "DEPTH": (512, 1024, 2048), "num_warps": WARPS},
+    cuda={"RANKS": 2, "DEPTH": 2048, "num_warps": 8},
+)
+# The shrink within a product's launch, which sets its warps.
+RIDING = Tiles(
+    "fused:riding",
+    {"RANKS": 4, "DEPTH": 256},
+    space={"RANKS": (2, 4, 8, 16), "DEPTH": (256, 512, 1024, 2048)},
+    cuda={"RANKS": 4, "DEPTH": 2048},
+)
+ROPE, SWIGLU = (
+    Tiles(name, {"ELEMENTS": 2048, "num_warps": 4}, space={"ELEMENTS": (1024, 2048, 4096, 8192), "num_warps": WARPS})
+    for name in ("fused.qkv", "fused.swiglu")
+)
+
+_NO_WEIGHT = {"CODE": None, "GROUP": 0, "UNIT": 1, "SPANS": 1}
+
+
+class Product(NamedTuple):
+    launch: Binding
+    jobs: int  # of the shrink, for each token
+    of_quant: quant.Plan
+
+
+def _jobs(tiles: dict[str, Any], max_rank: int) -> int:
+    return SPLITS * cdiv(max_rank, tiles["RANKS"])
+
+
+def _most_parts(split: bool) -> int:
+    return quant.MOST_SPLITS if split else 1
+
+
+@planned
+def shrink(max_rank: int) -> tuple[Binding, int]:
+    tiles = SHRINK.pick()
+    return products.fused_shrink.bind(MAX_RANK=max_rank, **tiles), _jobs(tiles, max_rank)
+
+
+@planned
+def product(form: Format, columns: int, dtype: torch.dtype, tiled: bool, max_rank: int) -> Product:
+    plan = quant.tile(form, columns, dtype, MOST_TOKENS) if tiled else quant.row(form, columns)
+    kernel, tiles = products.fused_tile if tiled else products.fused_row, RIDING.pick()
+    launch = kernel.bind(**plan.launch.constants, **plan.launch.options, MAX_RANK=max_rank, **tiles)
+    return Product(launch, _jobs(tiles, max_rank), plan)
+
+
+@planned
+def norm(width: int, shift: float, split: bool, slices: int, max_rank: int) -> tuple[Binding, int]:
+    """Also the programs of each token. `slices` are the next layer's, or 0 if it is not adapted."""
+    tiles, columns, ranks = NORM.pick(), max(next_power_of_2(width), SPLITS), next_power_of_2(max_rank)
+    elements, a_elements = tiles.pop("ELEMENTS"), tiles.pop("A_ELEMENTS")
+    a_rows = min(max(a_elements * SPLITS // columns, 1), next_power_of_2(slices * max_rank))
+    launch = fused_norm.bind(
+        WIDTH=width,
+        SHIFT=shift,
+        PARTS=_most_parts(split),
+        SLICES=slices,
+        MAX_RANK=max_rank,
+        COLUMNS=columns,
+        RANKS=min(max(elements // columns, 1), ranks),
+        SPLIT_RANKS=min(max(a_elements * SPLITS // columns, 1), ranks),
+        A_ROWS=a_rows,
+        **tiles,
+    )
+    return launch, 1 + SPLITS * cdiv(slices * max_rank, a_rows)
+
+
+def _pairs(
+    kernel: Kernel, table: Tiles, weight: tuple[Format, int] | None, split: bool, max_rank: int, **more: Any
+) -> tuple[Binding, int]:
+    ranks = next_power_of_2(max_rank)
+    if weight:
+        plan = quant.row(*weight)
+        tiles, units = plan.launch.constants | plan.launch.options, plan.units
+        tiles["PAIRS"] = tiles.pop("OUTPUTS") // 2
+    else:
+        tiles, units = table.pick() | _NO_WEIGHT, 0
+        tiles["PAIRS"] = max(tiles.pop("ELEMENTS") // (2 * max(ranks, 8)), 1)
+    return kernel.bind(**tiles | more, PARTS=_most_parts(split), MAX_RANK=max_rank, RANKS=ranks), units
+
+
+@planned
+def swiglu(weight: tuple[Format, int] | None, split: bool, max_rank: int) -> tuple[Binding, int]:
+    """`weight` is the format and columns of a product that the launch computes too. It also gives that one's units."""
+    return _pairs(pairs.fused_swiglu, SWIGLU, weight, split, max_rank)
+
+
+@planned
+def rope(
+    weight: tuple[Format, int] | None, split: bool, max_rank: int, size: int, neox: bool, normed: bool
+) -> tuple[Binding, int]:
+    launch, units = _pairs(pairs.fused_rope, ROPE, weight, split, max_rank, SIZE=size, NEOX=neox)
+    if normed or launch.constants["PAIRS"] > next_power_of_2(size // 2):
+        launch = pairs.fused_rope.bind(**launch.constants | {"PAIRS": next_power_of_2(size // 2)}, **launch.options)
+    return launch, units

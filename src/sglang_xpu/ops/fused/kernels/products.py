@@ -1,0 +1,105 @@
+"""Products that are left unfinished: their splits are not added, and LoRA's shrink rides along as the first programs."""
+
+import triton.language as tl
+
+from sglang_xpu.ops.core.launch import kernel
+from sglang_xpu.ops.fused.kernels.update import shrink
+from sglang_xpu.ops.quant.kernels.row import row_product
+from sglang_xpu.ops.quant.kernels.tile import tile_product
+
+
+@kernel
+def fused_shrink(
+    x: tl.tensor,
+    a: tl.tensor,
+    rows: tl.tensor,
+    low: tl.tensor,
+    inputs: tl.tensor,
+    MAX_RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """The shrink alone, beside someone else's product."""
+    shrink(tl.program_id(0), x, a, rows, low, inputs, MAX_RANK, RANKS, DEPTH)
+
+
+@kernel
+def fused_row(
+    x: tl.tensor,
+    a: tl.tensor,
+    rows: tl.tensor,
+    low: tl.tensor,
+    out: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
+    bias: tl.tensor,
+    outputs: tl.tensor,
+    units: tl.int32,
+    tokens: tl.int32,
+    jobs: tl.int32,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    UNIT: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    SPANS: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """After the shrink's `jobs`, a program owns OUTPUTS of one token."""
+    program, inputs = tl.program_id(0) - jobs, units * UNIT
+    if program < 0:
+        shrink(tl.program_id(0), x, a, rows, low, inputs, MAX_RANK, RANKS, DEPTH)
+    else:
+        token, n = (program % tokens).to(tl.int64), program // tokens * OUTPUTS + tl.arange(0, OUTPUTS)
+        total = row_product(
+            x + token * inputs, codes, scales, zeros, order, bias, None, None, n, n < outputs, 1, outputs, units,
+            inputs, CODE, GROUP, UNIT, 1, SPANS,
+        )  # fmt: skip
+        tl.store(out + token * outputs + n, total.to(out.dtype.element_ty), n < outputs)
+
+
+@kernel
+def fused_tile(
+    x: tl.tensor,
+    a: tl.tensor,
+    rows: tl.tensor,
+    low: tl.tensor,
+    out: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
+    bias: tl.tensor,
+    outputs: tl.tensor,
+    units: tl.int32,
+    tokens: tl.int32,
+    jobs: tl.int32,
+    parts: tl.int32,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    UNIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """`out` is float32 [parts, tokens, outputs]. After the shrink's `jobs`, a program owns OUTPUTS of one part."""
+    program, inputs, across = tl.program_id(0) - jobs, units * UNIT, (outputs + OUTPUTS - 1) // OUTPUTS
+    if program < 0:
+        if a is not None:
+            shrink(tl.program_id(0), x, a, rows, low, inputs, MAX_RANK, RANKS, DEPTH)
+    else:
+        m, n = tl.arange(0, ROWS), program % across * OUTPUTS + tl.arange(0, OUTPUTS)
+        part, steps, live, real = program // across, (inputs + COLUMNS - 1) // COLUMNS, m < tokens, n < outputs
+        total = tile_product(
+            x, m, live, codes, scales, zeros, order, n, real, part * steps // parts, (part + 1) * steps // parts,
+            outputs, units, inputs, CODE, GROUP, UNIT, COLUMNS,
+        )  # fmt: skip
+        if bias is not None:
+            total += tl.load(bias + n, real & (part == 0), 0.0).to(tl.float32)[:, None]
+        tl.store(out + (part * tokens + m)[:, None] * outputs + n[None, :], total.T, live[:, None] & real[None, :])
