@@ -30,9 +30,8 @@ def diffusion_seams() -> list[dict[str, Any]]:
 
 def _records(unit: Unit) -> Iterator[dict[str, Any]]:
     """One for each seam, and one for each module that could not be imported."""
-    optional = unit.part is not None and bool(unit.part.instead)
     by_all = unit.feature.wanted is feature.always and (unit.part is None or unit.part.wanted is feature.always)
-    stops = "none" if optional else "all" if by_all else "some"
+    stops = "none" if unit.instead else "all" if by_all else "some"
     name = unit.name.removeprefix("sglang_xpu.integration.").replace("features.", "")
     shared: dict[str, Any] = {"feature": name, "stops": stops}  # which launches a problem stops
     for seam in unit.seams:

@@ -59,6 +59,7 @@ class Feature:
     title: str  # as it reads in "cannot supply ..."
     wanted: Callable[[Launch], bool] = always
     way_out: str = ""  # how to launch without it. It must work without Intel's wheel.
+    instead: str = field(default="", kw_only=True)  # as for a part, if the whole feature is an optimisation
     parts: Mapping[str, Part] = field(default_factory=dict)  # by module name
     families: tuple[str, ...] = ()  # of the ops that it calls
     sglang_has: tuple[str, ...] = ()  # those of them for which SGLang has kernels that need no wheel

@@ -40,9 +40,9 @@ class Layers:
     def specs(self) -> Specs:
         """One for each distinct layer that a feature serves."""
         found = (spec for read in ledger.of_language_models().functions("read_specs") for spec in read(self))
-        return (self._outline(), *dict.fromkeys(found))
+        return (self.outline(), *dict.fromkeys(found))
 
-    def _outline(self) -> Outline:
+    def outline(self) -> Outline:
         heads = [(each.tp_q_head_num, each.tp_k_head_num, each.head_dim) for each in self.of(RadixAttention)]
         count, kv_heads, size = heads[0] if heads else (0, 0, 0)
         return Outline(

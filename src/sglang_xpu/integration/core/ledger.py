@@ -72,12 +72,11 @@ class Ledger:
         providers.check_settings()
         self.confirm()
         broken = [unit for unit in self.units if unit.problems and unit.wanted_by(launch)]
-        if fatal := [unit for unit in broken if not (unit.part and unit.part.instead)]:
+        if fatal := [unit for unit in broken if not unit.instead]:
             raise RuntimeError("\n".join([*(_refusal(unit, launch) for unit in fatal), *_remedies()]))
         for unit in broken if warn else ():
-            assert unit.part
             cause = f"SGLang {sglang.__version__} has changed:{_listed(unit)}"
-            logger.warning("sglang-xpu: %s, because %s\n%s", unit.part.instead, cause, _INSTALL)
+            logger.warning("sglang-xpu: %s, because %s\n%s", unit.instead, cause, _INSTALL)
 
     def functions(self, name: str) -> list[Callable[..., Any]]:
         """Each function of this name in the features that are in force."""

@@ -35,6 +35,11 @@ class Unit:
     def sound(self) -> bool:
         return not self.problems and (self.whole is None or self.whole.sound)
 
+    @property
+    def instead(self) -> str:
+        """What happens without it, if a launch can go on."""
+        return (self.part.instead if self.part else "") or self.feature.instead
+
     def wanted_by(self, launch: Launch) -> bool:
         return self.feature.wanted(launch) and (self.part is None or self.part.wanted(launch))
 

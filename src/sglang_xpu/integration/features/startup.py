@@ -7,6 +7,7 @@ from sglang_xpu.integration.core import retiled
 from sglang_xpu.integration.core.feature import Feature, Launch
 from sglang_xpu.integration.core.seam import Seam
 from sglang_xpu.ops.core import invariance
+from sglang_xpu.ops.core.spec import Specs
 from sglang_xpu.providers import selfcheck, tuned, warm_up
 
 FEATURE = Feature("the self-check")
@@ -21,10 +22,12 @@ def _check(result: None, runner: Any) -> None:
     if runner.is_draft_worker:  # the launcher saw only the target's configuration
         ledger.of_language_models().require(Launch(runner.server_args, runner.model_config), warn=False)
     invariance.want(get_exec().deterministic.enable_deterministic_inference)
-    specs = Layers(runner.model, runner.model_config, runner.lora_manager).specs()
+    layers = Layers(runner.model, runner.model_config, runner.lora_manager)
     if not runner.is_draft_worker:  # a draft shares its process, and so its tiles, with a model that is already checked
-        tuned.apply(specs)
-    selfcheck.ensure(specs, ops.declared())
+        tuned.apply((layers.outline(),))
+    specs: Specs = ()
+    while specs != (found := layers.specs()):  # the fused ops' specs follow the providers, which a check may change
+        selfcheck.ensure(specs := found, ops.declared())
     retiled.ensure(specs)
     warm_up.load_kernels(specs)
 

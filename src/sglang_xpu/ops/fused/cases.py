@@ -75,7 +75,7 @@ BUILDS: dict[str, Any] = {"norm": norm, "qkv": qkv, "swiglu": swiglu}
 def _edges(name: str, size: int, *options: dict[str, Any]) -> list[Case]:
     """Each kind of product, with and without adapters. The layer after the norm has this size."""
     awkward = Format("int4", 32, zeros=True, ordered=True)
-    rows = (  # tokens, the format, a bias, the pool's rank, the adapters'
+    rows: tuple[tuple[Any, ...], ...] = (  # tokens, the format, a bias, the pool's rank, the adapters'
         (1, Format("int4", 128), False, 16, (16,)),
         (4, awkward, True, 40, (24, 0, 1, 40)),
         (3, None, False, 3, (3, 0, 1)),

@@ -92,7 +92,9 @@ def fused_swiglu(
         x, codes, scales, zeros, order, bias, b, low, rows, units, parts, 2 * width, column, inside, half,
         CODE, GROUP, UNIT, SPANS, PARTS, 2, MAX_RANK, RANKS,
     )  # fmt: skip
-    tl.store(out + tl.program_id(0) * width + pair, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), pair < width)
+    tl.store(
+        out + tl.program_id(0) * width + pair, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), pair < width
+    )
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""Products that are left unfinished: their splits are not added, and LoRA's shrink rides along as the first programs."""
+"""Products that are left unfinished: their splits are not added, and their first programs do LoRA's shrink."""
 
 import triton.language as tl
 

@@ -74,9 +74,7 @@ def expand(weights: tl.tensor, lows: tl.tensor, index: tl.tensor, rank: tl.tenso
 
 
 @triton.jit
-def sum_parts(
-    at: tl.tensor, inside: tl.tensor, parts: tl.tensor, stride: tl.tensor, PARTS: tl.constexpr
-) -> tl.tensor:
+def sum_parts(at: tl.tensor, inside: tl.tensor, parts: tl.tensor, stride: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
     """A product whose columns were split, added in order. There are at most PARTS."""
     total = tl.load(at, inside, 0.0).to(tl.float32)
     for PART in tl.static_range(1, PARTS):

@@ -1,0 +1,32 @@
+"""Qwen2 and Qwen3, which has a norm for each head."""
+
+from typing import Any
+
+from sglang.srt.models import qwen2, qwen3
+
+from sglang_xpu.integration.features.fused.halves import Half, Mlp, attention
+from sglang_xpu.integration.features.fused.reading import exactly, replaced
+from sglang_xpu.integration.features.fused.stack import SIGNATURE, Architecture
+
+
+def _halves(layer: Any) -> tuple[Half, Half]:
+    exactly(layer, qwen2.Qwen2DecoderLayer, qwen3.Qwen3DecoderLayer)
+    block = exactly(layer.self_attn, qwen2.Qwen2Attention, qwen3.Qwen3Attention)
+    return (
+        attention(layer.input_layernorm, block, normed=type(block) is qwen3.Qwen3Attention),
+        Mlp(layer.post_attention_layernorm, exactly(layer.mlp, qwen2.Qwen2MLP)),
+    )
+
+
+_QWEN = Architecture(qwen2.Qwen2Model, _halves)
+read_specs = _QWEN.read_specs
+
+_BODIES = {
+    "qwen2.Qwen2DecoderLayer.forward": "f06895dbb6",
+    "qwen2.Qwen2Attention.forward": "5fd3e2a422",
+    "qwen2.Qwen2MLP.forward": "7afaf98466",
+    "qwen3.Qwen3DecoderLayer.forward": "ed87eba11b",
+    "qwen3.Qwen3Attention.forward": "3753d53f15",
+    "qwen3.Qwen3Attention.forward_prepare_native": "eb09c7ed67",
+}
+SEAMS = (_QWEN.seam(SIGNATURE, "9b9bb74882"), *replaced("sglang.srt.models", _BODIES))

@@ -1,0 +1,128 @@
+"""Walks a model's layers in SGLang's place, where nothing but their plain result is asked for."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_exec, get_parallel
+from torch import Tensor
+
+from sglang_xpu import providers
+from sglang_xpu.device import planned
+from sglang_xpu.integration.core.layers import Layers
+from sglang_xpu.integration.core.seam import Seam
+from sglang_xpu.integration.features.fused.halves import Half
+from sglang_xpu.integration.features.fused.reading import Unfit, exactly
+from sglang_xpu.ops.core.spec import Spec
+from sglang_xpu.ops.fused.layout import MOST_TOKENS
+
+logger = logging.getLogger("sglang_xpu")
+
+OPS = ("fused.norm", "fused.qkv", "fused.swiglu")
+PARTS = ("norm.rms", "norm.add_rms", "rope", "qk_norm_rope", "activation")  # the ops whose work they do
+LORA_PARTS = ("lora.linear", "lora.swiglu")
+
+
+def _ours(op: str) -> bool:
+    """Intel's wheel may serve a part by default. Anyone else who serves one was chosen, and is not passed over."""
+    provider = providers.choice(op).provider
+    return provider == "triton" or (op in PARTS and provider == "sglang" and not providers.by_hand(op))
+
+
+class Stack:
+    def __init__(self, body: Any, halves: Callable[[Any], tuple[Half, Half]]) -> None:
+        exact, modules = get_exec().deterministic, [*body.layers.modules(), body.norm]
+        if get_parallel().tp_size * get_parallel().pp_size > 1:
+            raise Unfit("the model is on several GPUs")
+        if exact.enable_deterministic_inference or exact.rl_on_policy_target:
+            raise Unfit("a small batch would round differently from a large one")
+        if any("forward" in vars(module) for module in modules):
+            raise Unfit("something wraps the model's layers, as offloading does")
+        layers = exactly(body.layers, torch.nn.ModuleList)
+        self.halves = [*(half for layer in layers for half in halves(layer)), Half(body.norm)]
+        wrappers = (each.wrapper for half in self.halves for each in (half.first, half.last) if each)
+        self.adapted = next(filter(None, wrappers), None)  # any one of them knows the batch's routing
+        if other := next((op for op in (*OPS, *PARTS, *LORA_PARTS * bool(self.adapted)) if not _ours(op)), None):
+            raise Unfit(f"{providers.choice(other).provider} serves {other}")
+        self.body, self.states = body, [vars(layer) for layer in layers]
+        self.hooks = [hooks for module in modules for hooks in (module._forward_hooks, module._forward_pre_hooks)]
+
+    def specs(self, dtype: torch.dtype) -> Iterator[Spec]:
+        for half, earlier in zip(self.halves, [None, *self.halves], strict=False):
+            before = earlier.last.spec if earlier and earlier.last else None
+            weight, _, shift = half.gain
+            yield half.spec(dtype=dtype, width=len(weight), shift=shift, before=before, adds=earlier is not None)
+
+    def watched(self) -> bool:
+        """Whether someone wants to see between the layers."""
+        captured = any(state.get("_is_layer_to_capture") for state in self.states)
+        return captured or any(self.hooks) or bool(getattr(self.body, "layers_to_capture", None))
+
+    def run(self, x: Tensor, positions: Tensor, batch: Any) -> Tensor:
+        routing = self.adapted.lora_backend.routing if self.adapted and self.adapted.lora_active else None
+        before = residual = None
+        for half in self.halves:
+            x, residual = half.run((x, before, residual, half.gain, routing), positions, batch)
+            before = half.last.linear if half.last else None
+        return x
+
+
+@dataclass(frozen=True)
+class Architecture:
+    body: Any  # the class that holds the layers
+    halves: Callable[[Any], tuple[Half, Half]]
+
+    def read_specs(self, layers: Layers) -> Iterator[Spec]:
+        for body in layers.of(self.body):
+            if isinstance(stack := self.stack(body), Stack):
+                yield from stack.specs(layers.dtype)
+
+    def stack(self, body: Any) -> Stack | Unfit:
+        try:
+            if type(body).forward is not self.body.forward:
+                raise Unfit(f"the model has a {type(body).__name__}")
+            return Stack(body, self.halves)
+        except Unfit as why:
+            return why
+
+    def seam(self, signature: str, digest: str) -> Seam:
+        def forward(
+            unfused: Callable[..., Any],
+            body: Any,
+            input_ids: Tensor,
+            positions: Tensor,
+            forward_batch: Any,
+            input_embeds: Tensor | None = None,
+            *others: Any,
+            **more: Any,
+        ) -> Any:
+            few = not torch.compiler.is_compiling() and forward_batch.forward_mode.is_decode()
+            few = few and 0 < positions.shape[-1] <= MOST_TOKENS and all(x is None for x in (*others, *more.values()))
+            if not (few and (stack := _served(self, body))) or stack.watched():
+                return unfused(body, input_ids, positions, forward_batch, input_embeds, *others, **more)
+            x = body.embed_tokens(input_ids) if input_embeds is None else input_embeds
+            return stack.run(x, positions, forward_batch)
+
+        return Seam(
+            f"{self.body.__module__}.{self.body.__name__}.forward",
+            signature,
+            "around",
+            reason="Fuses across the borders of modules and layers, which halves the launches of a decode step.",
+            until="A platform can take a whole decode step.",
+            hook=forward,
+            serves="fused",
+            body=digest,
+        )
+
+
+@planned
+def _served(architecture: Architecture, body: Any) -> Stack | None:
+    if isinstance(stack := architecture.stack(body), Stack):
+        return stack
+    logger.info("sglang-xpu: decode steps are not fused, because %s.", stack)
+    return None
+
+
+SIGNATURE = "self, input_ids, positions, forward_batch, input_embeds, pp_proxy_tensors"

@@ -1,0 +1,136 @@
+"""The fused decode step in the real engine, against transformers with peft."""
+
+import pytest
+import transformers
+
+from sglang_xpu import providers
+from tests.engine import hybrid
+from tests.engine.test_dense import assert_right, mixed_ranks
+from tests.engine.test_failing_alone import changing
+from tests.harness import TOLERANCE, models, moe_models, quantised, reference, serve
+
+ATTENTION = models.LINEAR[:4]
+
+
+def fused(ran):
+    return {op for op in ran.ops if op.startswith("fused.")}
+
+
+@pytest.fixture(scope="module")
+def int4():
+    model = quantised.llama()
+    made, adapters = quantised.compressed(model, "w4a16"), {"a": models.adapter(model), "b": models.adapter(model, r=3)}
+    with serve(made.folder, adapters=adapters, env={"SGLANG_XPU_PROVIDER": "quant=triton"}) as engine:
+        engine.model = made.twin
+        yield engine
+
+
+def decoded(engine, names, tokens):
+    engine.flush_cache()
+    with engine.recording() as ran:
+        assert_right(engine.compare(names, new_tokens=tokens))
+    return ran
+
+
+@pytest.mark.parametrize(("names", "most"), [(["a"], 8), (["b", None, "a"], 10)])
+def test_the_launches_of_a_quantised_layer_with_adapters(int4, names, most):
+    """Attention counts as two, which it is where a context is split. The last norm and the sampler are no layer's."""
+    step = decoded(int4, names, 3).kernels - decoded(int4, names, 2).kernels
+    layers = int4.in_workers(lambda scheduler: scheduler.model_config.num_hidden_layers)[0]
+    in_layers = sum(count for name, count in step.items() if not name.startswith(("sampling", "paged"))) - 1
+    assert all(name.startswith(("fused", "paged", "sampling")) for name in step), step
+    assert in_layers / layers + 2 == most
+
+
+def test_each_broken_fused_kernel_fails_the_comparison(int4):
+    for names, kernels in (
+        (["a"], ("fused_norm", "fused_rope", "fused_swiglu", "fused_row")),
+        (["a", "b"], ["fused_tile"]),
+    ):
+        prompts = [reference.prompt(2, seed) for seed in range(len(names))]
+        for kernel in kernels:
+            with int4.breaking(kernel):
+                assert int4.compare(names, prompts, new_tokens=2).error > TOLERANCE, kernel
+
+
+def test_a_hook_on_a_layer_still_sees_each_step(int4):
+    def watch(scheduler):
+        layer, scheduler.rows = scheduler.tp_worker.model_runner.model.model.layers[0].self_attn.o_proj, []
+        scheduler.watch = layer.register_forward_hook(lambda _, x, out: scheduler.rows.append(len(out[0])))
+
+    int4.in_workers(watch)
+    ran = decoded(int4, ["a"], 2)
+    [rows] = int4.in_workers(lambda scheduler: scheduler.watch.remove() or scheduler.rows)
+    assert 1 in rows and not fused(ran)
+
+
+@pytest.mark.parametrize("op", ["rope", "lora.linear", "fused.qkv"])
+def test_another_provider_of_any_part_is_not_passed_over(int4, op):
+    int4.in_workers(lambda scheduler: providers.prefer(op, "torch"))
+    ran = decoded(int4, ["a"], 2)
+    int4.in_workers(lambda scheduler: providers.prefer(op, "triton"))
+    assert not fused(ran) and f"not fused, because torch serves {op}." in int4.log
+
+
+def qwen2():
+    return models.qwen2(), models.LINEAR, {"fused.qkv", "fused.swiglu"}
+
+
+def qwen3():
+    model = models.tiny(transformers.Qwen3Config(**models.SIZES, head_dim=32))
+    return model, ["q_proj", "down_proj"], {"fused.qkv", "fused.swiglu"}
+
+
+def biased_llama():
+    return models.llama(attention_bias=True), ["o_proj", "up_proj"], {"fused.qkv", "fused.swiglu"}
+
+
+def half_turned():
+    config = transformers.Phi3Config(**models.SIZES, partial_rotary_factor=0.5, pad_token_id=0)
+    return models.tiny(config), ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"], {"fused.swiglu"}
+
+
+def qwen3_moe():
+    return moe_models.qwen3_moe(), ATTENTION, {"fused.qkv"}
+
+
+def qwen3_5():
+    return hybrid.text_model(), "all-linear", {"fused.swiglu"}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("build", [qwen2, qwen3, biased_llama, half_turned, qwen3_moe, qwen3_5])
+def test_each_architecture_in_graphs(build):
+    model, targets, ops = build()
+    with serve(model, adapters={"a": models.adapter(model, target_modules=targets, std=0.1)}, graphs=True) as engine:
+        for names in ["a", None, "a"], [None]:
+            with engine.recording() as ran:
+                assert_right(engine.compare(names))
+            assert ran.replays
+        assert fused(engine.since_launch()) == {"fused.norm", *ops}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"max_lora_rank": 65}, "not fused, because the LoRA pool's rank is over 64"),
+        ({"setup": changing("sglang.srt.models.llama.LlamaAttention.forward")}, "each layer decodes in more launches"),
+        ({"setup": changing("sglang.srt.layers.linear.RowParallelLinear.forward")}, "decodes in more launches"),
+        ({"env": {"SGLANG_XPU_PROVIDER": "fused=sglang"}}, ""),
+    ],
+    ids=["rank", "a model's seam", "a shared seam", "by hand"],
+)
+def test_the_steps_are_taken_apart(options, words):
+    model = models.llama()
+    with serve(model, adapters={"r24": mixed_ranks(model)["r24"]}, **options) as engine:
+        assert not fused(decoded(engine, ["r24"], 2)) and words in engine.log
+
+
+@pytest.mark.full
+def test_layers_that_sglang_runs_twice_are_not_fused():
+    loop = '{"start": 0, "end": 2, "k": 2}'
+    with serve(models.llama(), training_free_loop=loop) as engine, engine.recording() as ran:
+        engine.generate(input_ids=reference.prompt(3), sampling_params={"max_new_tokens": 2})
+        assert "not fused, because the model has a LoopedLayerList" in engine.log
+    assert not fused(ran)
