@@ -1,12 +1,15 @@
 """Qwen2 and Qwen3, which has a norm for each head."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from sglang.srt.models import qwen2, qwen3
 
+from sglang_xpu.integration.core.layers import Layers
 from sglang_xpu.integration.features.fused.halves import Half, Mlp, attention
 from sglang_xpu.integration.features.fused.reading import exactly, replaced
 from sglang_xpu.integration.features.fused.stack import SIGNATURE, Architecture
+from sglang_xpu.ops.core.spec import Spec
 
 
 def _halves(layer: Any) -> tuple[Half, Half]:
@@ -18,8 +21,13 @@ def _halves(layer: Any) -> tuple[Half, Half]:
     )
 
 
-_QWEN = Architecture(qwen2.Qwen2Model, _halves)
-read_specs = _QWEN.read_specs
+_QWEN2, _QWEN3 = Architecture(qwen2.Qwen2Model, _halves), Architecture(qwen3.Qwen3Model, _halves)
+
+
+def read_specs(layers: Layers) -> Iterator[Spec]:
+    yield from _QWEN2.read_specs(layers)
+    yield from _QWEN3.read_specs(layers)
+
 
 _BODIES = {
     "qwen2.Qwen2DecoderLayer.forward": "f06895dbb6",
@@ -29,4 +37,8 @@ _BODIES = {
     "qwen3.Qwen3Attention.forward": "3753d53f15",
     "qwen3.Qwen3Attention.forward_prepare_native": "eb09c7ed67",
 }
-SEAMS = (_QWEN.seam(SIGNATURE, "9b9bb74882"), *replaced("sglang.srt.models", _BODIES))
+SEAMS = (
+    _QWEN2.seam(SIGNATURE, "9b9bb74882"),
+    _QWEN3.seam(SIGNATURE, "7bf7e3aa2b"),
+    *replaced("sglang.srt.models", _BODIES),
+)
