@@ -39,7 +39,7 @@ def main() -> None:
     # Only for its entry points: the checkout's own source comes first on the rig's path.
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", RIG, RIG.parent], check=True)
     site = Path(sysconfig.get_path("purelib"))
-    with tarfile.open(RIG / "sglang.tar.xz", "w:xz", preset=3) as archive:
+    with tarfile.open(RIG / "sglang.tar.xz", "w:xz") as archive:
         for folder in (site / "sglang", *site.glob("sglang-*.dist-info")):
             archive.add(folder, folder.name, filter=_wanted)
     subprocess.run([sys.executable, "-m", "tests.harness.quantised_producers"], cwd=RIG.parent, check=True)
