@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -158,6 +159,14 @@ def method(name, args, kwargs):
 
 def counts(scheduler):
     return ran
+
+
+def compiled(scheduler):
+    """How many variants Triton holds of each kernel, SGLang's and torch's too. The simulator compiles none."""
+    from triton.runtime.jit import JITFunction
+
+    functions = (each for each in gc.get_objects() if type(each) is JITFunction)
+    return +collections.Counter({str(each): sum(len(c[0]) for c in each.device_caches.values()) for each in functions})
 
 
 def specs(scheduler):
