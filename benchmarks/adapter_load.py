@@ -7,7 +7,6 @@ Both kinds of load take turns in one engine, timed at its API, with the file in 
 
 import copy
 import dataclasses
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -17,7 +16,7 @@ import torch
 from sglang.srt.entrypoints.engine import Engine
 
 from benchmarks import _results
-from sglang_xpu.bench import checkpoints
+from sglang_xpu.bench import checkpoints, spread
 from sglang_xpu.bench.shapes import LLAMA_8B
 
 RANK = 16
@@ -69,8 +68,9 @@ def time_once(engine, loader, folder):
 def measure(engine, folder, repeats):
     turns = [[time_once(engine, loader, folder) for loader in LOADERS] for _ in range(1 + repeats)][1:]
     for column, until in enumerate(["loaded", "first token"]):
-        theirs, ours = (statistics.median(turn[side][column] for turn in turns) for side in range(2))
-        yield {"saved_as": folder.name, "until": until, "sglang_ms": theirs, "ours_ms": ours, "ratio": ours / theirs}
+        theirs, ours = ([turn[side][column] for turn in turns] for side in range(2))
+        times = spread.medians({"sglang_ms": theirs, "ours_ms": ours})
+        yield {"saved_as": folder.name, "until": until, "ratio": times["ours_ms"] / times["sglang_ms"]} | times
 
 
 def main():

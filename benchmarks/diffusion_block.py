@@ -21,6 +21,7 @@ from torch.nn.attention import sdpa_kernel
 from benchmarks import _results
 from benchmarks.diffusion_kernels import HIDDEN, PEERS, ROTARY, ROWS, in_turns, normal
 from sglang_xpu import settings
+from sglang_xpu.bench import spread
 from sglang_xpu.integration.diffusion.features.attention.backend import Backend
 from sglang_xpu.providers import selfcheck
 
@@ -67,7 +68,7 @@ def measure(rows):
     for name, sdpa in PEERS[settings.device_kind()].items():
         calls[f"unfused_{name}"] = as_on_an_xpu(sdpa)(lambda: call(SDPABackend))
     ours, theirs, *_ = (each().float() for each in calls.values())
-    taken = {f"{name}_ms": seconds * 1e3 for name, seconds in in_turns(calls, rounds=5).items()}
+    taken = spread.medians({f"{name}_ms": times for name, times in in_turns(calls, rounds=5).items()}, 1e3)
     return {"rows": rows, "error": float((ours - theirs).norm() / theirs.norm())} | taken
 
 

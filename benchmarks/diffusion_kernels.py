@@ -1,7 +1,6 @@
 """Attention and the fusions at MiniMax H3's shapes, in bfloat16: python -m benchmarks.diffusion_kernels"""
 
 import functools
-import statistics
 import time
 
 import torch
@@ -9,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import _results
 from sglang_xpu import device, ops, settings
+from sglang_xpu.bench import spread
 from sglang_xpu.bench.limits import measure_limits
 from sglang_xpu.providers import timing
 
@@ -25,7 +25,7 @@ def normal(*shape):
 
 
 def in_turns(calls, rounds, repeats=1):
-    """Median seconds by name. The calls alternate, because a long one heats the device for the next."""
+    """Each round's seconds, by name. The calls alternate, because a long one heats the device for the next."""
     found = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
@@ -35,7 +35,7 @@ def in_turns(calls, rounds, repeats=1):
                 call()
             device.module().synchronize()
             found[name].append((time.perf_counter() - start) / repeats)
-    return {name: statistics.median(times) for name, times in found.items()}
+    return found
 
 
 def attention(heads, rows):
@@ -54,7 +54,8 @@ def attention(heads, rows):
     flops = 4 * heads * rows**2 * HEAD_SIZE
     taken = in_turns(calls, rounds=3, repeats=max(int(1e13 / flops), 1))
     error = float((ours - theirs).float().norm() / theirs.float().norm())
-    return {"heads": heads, "rows": rows, "error": error} | {name: flops / 1e12 / t for name, t in taken.items()}
+    rates = {name: [flops / each for each in times] for name, times in taken.items()}
+    return {"heads": heads, "rows": rows, "error": error} | spread.medians(rates, 1e-12)
 
 
 def fusion_arguments(rows, heads=HEADS):
@@ -76,9 +77,10 @@ def fusion_arguments(rows, heads=HEADS):
 def fusions(heads, rows, limits):
     for name, form, arguments in fusion_arguments(rows, heads):
         op = ops.declared()[name]
-        ours, eager = (timing.seconds([functools.partial(run, **arguments)]) for run in (op.triton, op.torch))
-        share = limits.floor(op.work(**arguments)) / ours
-        yield {"op": name, "form": form, "rows": rows, "us": ours * 1e6, "torch_us": eager * 1e6, "of_copy": share}
+        ours, eager = (timing.samples([functools.partial(run, **arguments)]) for run in (op.triton, op.torch))
+        times = spread.medians({"us": ours, "torch_us": eager}, 1e6)
+        share = limits.floor(op.work(**arguments)) * 1e6 / times["us"]
+        yield {"op": name, "form": form, "rows": rows, "of_copy": share} | times
 
 
 def main():

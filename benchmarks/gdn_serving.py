@@ -1,10 +1,10 @@
 """Qwen3.5-4B's decode rate in the real engine, with and without buffering: python -m benchmarks.gdn_serving"""
 
 import random
-import statistics
 import tempfile
 
 from benchmarks import _qwen3_5, _results
+from sglang_xpu.bench import spread
 from sglang_xpu.integration.core.remote_engine import RemoteEngine
 
 PROMPT, NEW, BATCHES = 32, 129, (8, 128)
@@ -42,8 +42,9 @@ def rows(engines):
     for batch in BATCHES:
         seconds(engines.values(), batch, 4)
         for name, engine in engines.items():
-            decode = statistics.median(seconds([engine], batch, NEW) - seconds([engine], batch, 1) for _ in range(3))
-            yield {"setup": name, "batch": batch, "tokens_per_second": round(batch * (NEW - 1) / decode)}
+            decodes = [seconds([engine], batch, NEW) - seconds([engine], batch, 1) for _ in range(3)]
+            rates = [batch * (NEW - 1) / each for each in decodes]
+            yield {"setup": name, "batch": batch} | spread.medians({"tokens_per_second": rates})
 
 
 def main():

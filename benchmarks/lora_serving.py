@@ -5,7 +5,7 @@ from dataclasses import asdict
 from benchmarks import _results
 from sglang_xpu.bench import serving
 from sglang_xpu.bench.limits import measure_limits
-from sglang_xpu.bench.serving import NO_LORA, Setup
+from sglang_xpu.bench.serving import NO_LORA, Setup, Workload
 from sglang_xpu.bench.shapes import LLAMA_8B
 
 # Four engines fit in 80 GB. In this order the baseline of each mode takes turns with the back ends nearest to it.
@@ -15,14 +15,20 @@ SETUPS = [
     Setup("csgmv", "graph"),
     Setup("triton_v2", "eager"),
 ]
+WIDER = Workload("C", 512, 64, requests=3, ranks=(32,) * 3)  # in engines of its own, as it would widen the others' pool
 
 
 def waves(setup):
     """Eager waves are long, so they are repeated most where the difference is smallest."""
-    return 5 if setup.mode == "graph" or setup.backend in (NO_LORA, "xpu") else 1 if setup == SETUPS[-1] else 3
+    return 5 if setup.mode == "graph" or setup.backend in (NO_LORA, "xpu") else 3
+
+
+def rows():
+    yield from serving.measure(LLAMA_8B, 32, SETUPS, waves=waves, side_by_side=4)
+    yield from serving.measure(LLAMA_8B, 32, SETUPS[:4], [WIDER], waves=waves, side_by_side=4)
 
 
 if __name__ == "__main__":
     output = _results.parser(__file__, __doc__).parse_args().output
-    rows = _results.shown(map(asdict, serving.measure(LLAMA_8B, 32, SETUPS, waves=waves, side_by_side=4)))
-    _results.save(output, **asdict(measure_limits()), rows=rows)
+    measured = _results.shown(map(asdict, rows()))
+    _results.save(output, **asdict(measure_limits()), rows=measured)

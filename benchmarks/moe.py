@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-import statistics
 
 import torch
 from sglang.srt.lora import lora_moe_runners as theirs
 
 from benchmarks import _results
 from sglang_xpu import device, ops
+from sglang_xpu.bench import spread
 from sglang_xpu.bench.limits import measure_limits
 from sglang_xpu.integration.features.expert_lora import peers
 from sglang_xpu.ops.core.cases import Maker
@@ -74,16 +74,16 @@ def align_rows(tokens):
         del calls["sglang loop"]  # it takes seconds
     expected = calls.get("sglang loop", calls["torch"])()
     # The host's speed drifts, so all take turns.
-    rounds = [{name: timing.seconds([call]) for name, call in calls.items()} for _ in range(7 if tokens == 8 else 1)]
+    rounds = [{name: timing.samples([call]) for name, call in calls.items()} for _ in range(7 if tokens == 8 else 1)]
     for name, call in calls.items():
         # SGLang's CUDA kernel orders a block's pairs by chance, so of its outputs only the lengths can be compared.
         outputs = list(zip(call(), expected, strict=True))[2 if name == "sglang cuda" else 0 :]
         assert all(torch.equal(got.flatten(), want.flatten()) for got, want in outputs), name
         row = {"what": "align", "tokens": tokens, "by": name, "bytes": extra_memory(call)}
-        row["eager_us"] = statistics.median(times[name] for times in rounds) * 1e6
+        times = {"eager_us": [time for each in rounds for time in each[name]]}
         if name != "sglang loop":
-            row["graph_us"] = timing.seconds([call] * REPEATS, graph=True) * 1e6
-        yield row
+            times["graph_us"] = timing.samples([call] * REPEATS, graph=True)
+        yield row | spread.medians(times, 1e6)
 
 
 @functools.cache
@@ -128,7 +128,7 @@ def layer_rows(tokens, limits):
     for name, way in ways.items():
         calls = [functools.partial(way, factors) for factors in pool()]
         row = {"what": "layer", "tokens": tokens, "by": name, "bytes": extra_memory(calls[0]), "floor_us": floor * 1e6}
-        yield row | {f"{mode}_us": timing.seconds(calls, mode == "graph") * 1e6 for mode in ("eager", "graph")}
+        yield row | spread.medians({"eager_us": timing.samples(calls), "graph_us": timing.samples(calls, True)}, 1e6)
 
 
 def main():

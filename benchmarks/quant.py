@@ -19,7 +19,7 @@ from sglang_xpu.providers.inputs import PAST_CACHE, OnDevice
 SHAPES = (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)
 FORMATS = Format("int4", 128), Format("fp8"), Format("fp8", 128), Format("int8")
 ROWS = 1, 2, 8, 16, 32, 64, 128, 512, 4096
-CLOCK = functools.partial(timing.seconds, budget=0.01)
+SAMPLE = functools.partial(timing.samples, budget=0.01)
 
 
 def measure(limits):
@@ -31,8 +31,8 @@ def measure(limits):
         for rows in ROWS:
             x, used = make().normal(rows, shape[1]), slice(None if rows <= 128 else 2)
             sets = [{"x": x, "weight": weight} for weight in weights[used]]
-            row = kernels.compare(ops.declared()[f"quant.{form.code}"], str(form), sets, limits, True, False, CLOCK)
-            row.graph["16 bits"] = 1e6 * CLOCK([functools.partial(torch.mm, x, w.T) for w in unpacked[used]], True)
+            row = kernels.compare(ops.declared()[f"quant.{form.code}"], str(form), sets, limits, True, False, SAMPLE)
+            row.record("graph", "16 bits", SAMPLE([functools.partial(torch.mm, x, w.T) for w in unpacked[used]], True))
             yield {"rows": rows, "shape": shape} | dataclasses.asdict(row)
 
 

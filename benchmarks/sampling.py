@@ -37,11 +37,12 @@ def as_the_engine_calls_it(logits, positions, seeds, **filters):
 
 def measure(limits):
     op = dataclasses.replace(ops.declared()["sampling"], triton=as_the_engine_calls_it)
-    make, clock = Maker(settings.device_kind(), torch.float32), functools.partial(timing.seconds, budget=0.2)
+    make, sample = Maker(settings.device_kind(), torch.float32), functools.partial(timing.samples, budget=0.2)
     for name, logits, rows in itertools.product(FILTERS, (peaked, flat), (1, 8, 64)):
         sets = [cases.arguments(make, logits(rows).bfloat16().float(), [FILTERS[name]] * rows) for _ in range(8)]
-        row = kernels.compare(op, name, sets, limits, graphs=False, with_torch=False, clock=clock)
-        row.graph["ours"] = clock([functools.partial(ops.declared()["sampling"].triton, **s) for s in sets], True) * 1e6
+        row = kernels.compare(op, name, sets, limits, graphs=False, with_torch=False, sample=sample)
+        alone = [functools.partial(ops.declared()["sampling"].triton, **each) for each in sets]
+        row.record("graph", "ours", sample(alone, True))
         yield {"logits": logits.__name__, "rows": rows} | dataclasses.asdict(row)
 
 

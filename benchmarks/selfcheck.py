@@ -8,10 +8,12 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks import _results
 from sglang_xpu import device, ops
+from sglang_xpu.bench import spread
 from sglang_xpu.providers import selfcheck, warm_up
 
 
-def start(specs):
+def start(specs, cache):
+    os.environ.update(XDG_CACHE_HOME=cache, TRITON_CACHE_DIR=cache, SGLANG_XPU_STRICT="1")
     device.current()  # a worker has opened the GPU and imported the ops by then
     names = list(ops.declared())
     began = time.perf_counter()
@@ -21,13 +23,13 @@ def start(specs):
 
 
 def measure(model):
-    specs = ops.examples()[model]
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ.update(XDG_CACHE_HOME=cache, TRITON_CACHE_DIR=cache, SGLANG_XPU_STRICT="1")
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as workers:
-            first, later = workers.map(start, [specs, specs])
+    """Three starts side by side, each with a cache of its own."""
+    specs, spawn = ops.examples()[model], multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as root, ProcessPoolExecutor(3, spawn, max_tasks_per_child=1) as workers:
+        caches = [tempfile.mkdtemp(dir=root) for _ in range(3)]
+        first, later = (list(workers.map(start, [specs] * 3, caches)) for _ in range(2))
     cases = sum(len(op.checked_cases(specs)) for op in ops.declared().values())
-    return {"model": model, "cases": cases, "first_seconds": round(first, 1), "later_seconds": round(later, 3)}
+    return {"model": model, "cases": cases} | spread.medians({"first_seconds": first, "later_seconds": later})
 
 
 def main():

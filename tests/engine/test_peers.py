@@ -113,7 +113,7 @@ def report():
 
     op, [one] = dataclasses.replace(ops.declared()["conv.prefill"], torch=fail), CASES["conv.prefill"]
     sets, limits = [one.build(Maker(rig.DEVICE, one.dtype))], Limits(1e9, 1e12)
-    row = kernels.compare(op, "short", sets, limits, True, clock=lambda calls, graph: len(calls[0]()) * 1e-6)
+    row = kernels.compare(op, "short", sets, limits, True, sample=lambda calls, graph: [len(calls[0]()) * 1e-6])
     return tables.kernels([dataclasses.asdict(row)])
 
 

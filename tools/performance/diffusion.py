@@ -1,16 +1,17 @@
 """MiniMax H3."""
 
 from sglang_xpu.bench.tables import table
-from tools.performance.results import Row, figure, read
+from tools.performance.results import Row, figure, measured, read
 
 
 def _attention(row: Row) -> list[str]:
-    rates = row["ours"], row["flash"], row["cudnn"], row["ours"] / row["flash"], row["ours"] / row["cudnn"]
-    return [f"{row['rows']:,}", str(row["heads"]), *map(figure, rates)]
+    rates = (measured(row, name) for name in ("ours", "flash", "cudnn"))
+    gains = (figure(row["ours"] / row[name]) for name in ("flash", "cudnn"))
+    return [f"{row['rows']:,}", str(row["heads"]), *rates, *gains]
 
 
 def _fusion(row: Row) -> list[str]:
-    return [f"`{row['op']}`", row["form"], figure(row["us"]), figure(row["torch_us"]), f"{row['of_copy']:.0%}"]
+    return [f"`{row['op']}`", row["form"], measured(row, "us"), measured(row, "torch_us"), f"{row['of_copy']:.0%}"]
 
 
 def blocks() -> dict[str, str]:
@@ -26,6 +27,6 @@ def blocks() -> dict[str, str]:
         ),
         "block": table(
             ["Block", "ms", "Over ours"],
-            ([way, figure(block[key]), figure(block[key] / block["ours_ms"])] for way, key in ways.items()),
+            ([way, measured(block, key), figure(block[key] / block["ours_ms"])] for way, key in ways.items()),
         ),
     }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from sglang_xpu.bench.tables import table
-from tools.performance.results import fastest_peer, figure, read
+from tools.performance.results import beside_peer, measured, read
 
 # A title, the benchmark's case, the mode, and the sizes to show.
 MEASURES = (
@@ -22,14 +22,13 @@ def _layer() -> Iterator[list[str]]:
     for title, case, mode, sizes in MEASURES:
         for size in sizes:
             row = rows[case, size]
-            ours, theirs = row[mode]["ours"], fastest_peer(row[mode])
-            yield [title, f"{size:,}", *map(figure, (ours, theirs, theirs / ours)), f"{row['floor'] / ours:.0%}"]
+            yield [title, f"{size:,}", *beside_peer(row, mode), f"{row['floor'] / row[mode]['ours']:.0%}"]
 
 
 def _engine() -> str:
-    rates = {(row["batch"], row["setup"]): row["tokens_per_second"] for row in read("gdn_serving")["rows"]}
+    rates = {(row["batch"], row["setup"]): measured(row, "tokens_per_second") for row in read("gdn_serving")["rows"]}
     batches, setups = (dict.fromkeys(part) for part in zip(*rates, strict=True))
-    lines = ([str(batch), *(f"{rates[batch, setup]:,}" for setup in setups)] for batch in batches)
+    lines = ([str(batch), *(rates[batch, setup] for setup in setups)] for batch in batches)
     return table(["Batch", *map(str.capitalize, setups)], lines)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sglang_xpu.bench import tables
-from tools.performance.results import Row, figure, read
+from tools.performance.results import Row, figure, measured, read
 
 NAMES = {
     "triton": "Ours",
@@ -18,7 +18,7 @@ def _by_tokens(rows: Sequence[Row], last: str, cell: str, unit: float) -> str:
     found, sizes = {(row["by"], row["tokens"]): row for row in rows}, sorted({row["tokens"] for row in rows})
 
     def times(row: Row) -> str:
-        return " / ".join(figure(row[mode]) for mode in ("eager_us", "graph_us") if mode in row) or "-"
+        return " / ".join(measured(row, mode) for mode in ("eager_us", "graph_us") if mode in row) or "-"
 
     lines = [[NAMES[by], *(times(found.get((by, n), {})) for n in sizes)] for by in NAMES if (by, sizes[0]) in found]
     lines.append([last, *(figure(found["triton", size][cell] / unit) for size in sizes)])

@@ -14,7 +14,7 @@ def _span(values: Iterable[float]) -> str:
 
 def _line(op: str, rows: list[Row]) -> list[str]:
     def over_sglang(mode: str) -> str:
-        return _span(peer / row[mode]["ours"] for row in rows if (peer := fastest_peer(row[mode])))
+        return _span(row[mode][peer] / row[mode]["ours"] for row in rows if (peer := fastest_peer(row[mode])))
 
     largest = max(rows, key=lambda row: row["floor"])
     over_torch = _span(row["graph"]["torch"] / row["graph"]["ours"] for row in rows)

@@ -3,40 +3,41 @@
 import collections
 
 from sglang_xpu.bench.tables import table
-from tools.performance.results import Row, figure, read
+from tools.performance.results import Row, figure, measured, read
 
 MARLIN, TRITON = "sglang marlin", "sglang triton"
 NAMES = {"int4/128": "int4", "fp8": "fp8 by channel", "fp8/128": "fp8 in blocks", "int8": "int8", "plain": "16 bits"}
 
 
-def _beside(ours: float, theirs: float | None) -> list[str]:
-    return [figure(theirs), figure(ours / theirs)] if theirs else ["", ""]
+def _line(row: Row, size: int, *peers: str) -> list[str]:
+    times = row["graph"]
+    cells = [NAMES[row["case"]], f"{size:,}", measured(row, "graph", "ours")]
+    for peer in peers:
+        cells += [measured(row, "graph", peer), figure(times["ours"] / times[peer])] if peer in times else ["", ""]
+    return [*cells, f"{row['floor'] / times['ours']:.0%}"]
+
+
+def _summed(rows: list[Row]) -> Row:
+    """The ranges add up as the times do."""
+    times = {name: sum(row["graph"][name] for row in rows) for name in rows[0]["graph"]}
+    found = rows[0] | {"graph": times, "floor": sum(row["floor"] for row in rows)}
+    if "spread" in found:
+        ranges = {name: sum(row["graph"][name] * row["spread"]["graph"][name] for row in rows) for name in times}
+        found["spread"] = {"graph": {name: ranges[name] / times[name] for name in times}}
+    return found
 
 
 def _products() -> str:
-    sums: dict[tuple[str, int], collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    layers = collections.defaultdict(list)
     for row in read("quant")["rows"]:
-        sums[row["case"], row["rows"]].update(row["graph"] | {"floor": row["floor"]})
-    lines = [
-        [
-            *(NAMES[form], f"{rows:,}", figure(ours := times["ours"])),
-            *_beside(ours, times[MARLIN]),
-            *_beside(ours, times["16 bits"]),
-            f"{times['floor'] / ours:.0%}",
-        ]
-        for (form, rows), times in sums.items()
-    ]
+        layers[row["case"], row["rows"]].append(row)
+    lines = (_line(_summed(products), rows, MARLIN, "16 bits") for (_, rows), products in layers.items())
     peers = "Marlin, µs", "Our time over Marlin's", "16 bits, µs", "Our time over 16 bits'"
     return table(["Format", "Rows", "Ours, µs", *peers, "Share of the hardware's limit"], lines)
-
-
-def _experts(row: Row) -> list[str]:
-    ours, times = row["graph"]["ours"], row["graph"]
-    peers = *_beside(ours, times[TRITON]), *_beside(ours, times.get(MARLIN))
-    return [NAMES[row["case"]], f"{row['tokens']:,}", figure(ours), *peers, f"{row['floor'] / ours:.0%}"]
 
 
 def blocks() -> dict[str, str]:
     peers = "SGLang, µs", "Our time over SGLang's", "Marlin, µs", "Our time over Marlin's"
     head = ["Format", "Tokens", "Ours, µs", *peers, "Share of the hardware's limit"]
-    return {"quant": _products(), "experts": table(head, map(_experts, read("experts")["rows"]))}
+    lines = (_line(row, row["tokens"], TRITON, MARLIN) for row in read("experts")["rows"])
+    return {"quant": _products(), "experts": table(head, lines)}

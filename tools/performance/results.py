@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from sglang_xpu.bench import spread
+
 FOLDER = Path(__file__).parents[2] / "benchmarks/results"
 
 FLASH = "sglang torch flash, unpaged"
@@ -20,10 +22,24 @@ def figure(value: float) -> str:
     return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
 
 
+def measured(row: Row, *keys: str) -> str:
+    """The figure under these keys, with its spread."""
+    value, share = row, row.get("spread", {})
+    for key in keys:
+        value, share = value[key], share.get(key, {})
+    return figure(value) + spread.shown(None if share == {} else share)
+
+
 def _is_sglang_s(name: str) -> bool:
     """`bench` labels every peer so, and one of them is torch's."""
     return name.startswith("sglang") and name != FLASH
 
 
-def fastest_peer(times: dict[str, float]) -> float | None:
-    return min((time for name, time in times.items() if _is_sglang_s(name)), default=None)
+def fastest_peer(times: dict[str, float]) -> str | None:
+    return min(filter(_is_sglang_s, times), key=times.get, default=None)
+
+
+def beside_peer(row: Row, mode: str) -> list[str]:
+    """Our time, that of SGLang's fastest kernel, and how many times faster we are."""
+    peer = fastest_peer(times := row[mode])
+    return [measured(row, mode, "ours"), measured(row, mode, peer), figure(times[peer] / times["ours"])]

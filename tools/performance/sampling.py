@@ -1,13 +1,12 @@
 """The sampler."""
 
 from sglang_xpu.bench.tables import table
-from tools.performance.results import Row, fastest_peer, figure, read
+from tools.performance.results import Row, beside_peer, figure, measured, read
 
 
 def _line(row: Row) -> list[str]:
-    ours, theirs = row["eager"]["ours"], fastest_peer(row["eager"])
-    figures = ours, theirs, theirs / ours, row["graph"]["ours"], row["floor"]
-    return [row["case"], row["logits"], str(row["rows"]), *map(figure, figures)]
+    figures = *beside_peer(row, "eager"), measured(row, "graph", "ours"), figure(row["floor"])
+    return [row["case"], row["logits"], str(row["rows"]), *figures]
 
 
 def blocks() -> dict[str, str]:

@@ -1,16 +1,16 @@
 """Starting a server, and loading an adapter."""
 
 from sglang_xpu.bench.tables import table
-from tools.performance.results import figure, read
+from tools.performance.results import figure, measured, read
 
 
 def blocks() -> dict[str, str]:
     starts = (
-        [row["model"], str(row["cases"]), figure(row["first_seconds"]), figure(row["later_seconds"])]
+        [row["model"], str(row["cases"]), measured(row, "first_seconds"), measured(row, "later_seconds")]
         for row in read("selfcheck")["rows"]
     )
     loads = (
-        [row["saved_as"], row["until"], *(figure(row[key]) for key in ("sglang_ms", "ours_ms", "ratio"))]
+        [row["saved_as"], row["until"], measured(row, "sglang_ms"), measured(row, "ours_ms"), figure(row["ratio"])]
         for row in read("adapter_load")["rows"]
     )
     return {

@@ -1,6 +1,7 @@
 """Each op beside SGLang's kernels, torch, and the least time that this device allows."""
 
 import itertools
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from sglang_xpu import device, integration, ops
+from sglang_xpu.bench import spread
 from sglang_xpu.bench.limits import Limits
 from sglang_xpu.bench.tables import OURS, TORCH
 from sglang_xpu.ops.core.op import Op
@@ -26,6 +28,10 @@ class Row:
     eager: dict[str, float] = field(default_factory=dict)
     graph: dict[str, float] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)  # by implementation, why it has no time
+    spread: dict[str, dict[str, float]] = field(default_factory=lambda: {"eager": {}, "graph": {}})
+
+    def record(self, mode: str, name: str, seconds: Sequence[float]) -> None:
+        getattr(self, mode)[name], self.spread[mode][name] = statistics.median(seconds) * 1e6, spread.of(seconds)
 
 
 def measure(models: Sequence[Specs], limits: Limits, graphs: bool, deadline: float | None = None) -> Iterator[Row]:
@@ -50,16 +56,16 @@ def compare(
     limits: Limits,
     graphs: bool,
     with_torch: bool = True,
-    clock: timing.Clock = timing.seconds,
+    sample: Callable[[Sequence[timing.Call], bool], Sequence[float]] = timing.samples,
 ) -> Row:
     """`sets` are copies of one case's arguments. An implementation that fails here costs only its own cell."""
     row = Row(op.name, case, limits.floor(op.work(**sets[0])) * 1e6)
     for name, prepare, captures in _rivals(op, with_torch):
         try:
             if calls := list(filter(None, (prepare(**each) for each in sets))):
-                row.eager[name] = clock(calls, False) * 1e6
+                row.record("eager", name, sample(calls, False))
                 if graphs and captures:
-                    row.graph[name] = clock(calls, True) * 1e6
+                    row.record("graph", name, sample(calls, True))
         except Exception as error:
             row.failed[name] = brief(error)
             if not device.works():

@@ -6,11 +6,11 @@ import random
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sglang_xpu.bench import checkpoints, groups
+from sglang_xpu.bench import checkpoints, groups, spread
 from sglang_xpu.bench.shapes import Shape
 from sglang_xpu.bench.tables import NO_LORA
 from sglang_xpu.integration.core.remote_engine import RemoteEngine
@@ -47,6 +47,7 @@ class Row:
     workload: str
     prefill_ms: float  # all of a wave's prompts
     token_ms: float  # one decode step of the whole batch
+    spread: dict[str, float] = field(default_factory=dict)  # of those two
 
 
 def measure(
@@ -131,6 +132,7 @@ def _time(
                 wholes[setup].append(wave(setup, workload, workload.new))
             prefills[setup].append(wave(setup, workload, 1))
         for setup in engines:
-            prefill, whole = statistics.median(prefills[setup]), statistics.median(wholes[setup])
-            rows.append(Row(setup.backend, setup.mode, workload.name, prefill, (whole - prefill) / (workload.new - 1)))
+            steps = [(whole - statistics.median(prefills[setup])) / (workload.new - 1) for whole in wholes[setup]]
+            times = spread.medians({"prefill_ms": prefills[setup], "token_ms": steps})
+            rows.append(Row(setup.backend, setup.mode, workload.name, **times))
     return rows

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from sglang_xpu.bench import spread
+
 NO_LORA = "none"  # in place of a back end
 OURS, TORCH = "ours", "torch"  # in a row of `bench --json`, every other implementation is one of SGLang's
 
@@ -47,7 +49,8 @@ def serving(rows: Sequence[dict[str, Any]]) -> str:
 
     def cell(row: dict[str, Any], time: str, digits: int) -> str:
         extra = cost.get((row["backend"], row["mode"], row["workload"]))
-        return f"{row[time]:.{digits}f}" + (f" ({extra[time]:+.{digits}f})" if extra else "")
+        own = f"{row[time]:.{digits}f}{spread.shown(row.get('spread', {}).get(time))}"
+        return own + (f" ({extra[time]:+.{digits}f})" if extra else "")
 
     ordered = sorted(rows, key=lambda row: (row["mode"], row["workload"], row["backend"] != NO_LORA, row["token_ms"]))
     lines = (

@@ -12,8 +12,12 @@ Call = Callable[[], Any]
 Clock = Callable[[Sequence[Call], bool], float]  # as `seconds`
 
 
-def seconds(calls: Sequence[Call], graph: bool = False, budget: float = 0.02) -> float:
-    """The median time of one call, the CPU's share included unless `graph`.
+def seconds(calls: Sequence[Call], graph: bool = False) -> float:
+    return statistics.median(samples(calls, graph))
+
+
+def samples(calls: Sequence[Call], graph: bool = False, budget: float = 0.02) -> list[float]:
+    """Five timings of one call, the CPU's share included unless `graph`.
 
     Calls run in turn: give each its own tensors, and enough of them to overflow the device's cache.
     """
@@ -36,7 +40,7 @@ def seconds(calls: Sequence[Call], graph: bool = False, budget: float = 0.02) ->
 
     timed(1)
     repeats = max(int(budget / 5 / timed(1)), 1)
-    return statistics.median(timed(repeats) for _ in range(5)) / len(calls)
+    return [timed(repeats) / len(calls) for _ in range(5)]
 
 
 def captured(run: Call) -> Call:
