@@ -18,6 +18,7 @@ FUSED = Tiles(
 
 # Two short launches, for graphs of up to `tokens` rows. With `overlap`, the first runs beside the base product.
 # On Intel we have no evidence that a graph may be captured on two streams, so it is off until `tune` has shown that.
+# NVIDIA's row keeps it off too, so that what we publish is what an Intel card does.
 ROWS = Tiles(
     "lora.linear:rows",
     {"tokens": 16, "overlap": False, "RANKS": 4, "DEPTH": 512, "shrink_warps": 4, "COLUMNS": 128, "expand_warps": 4},
@@ -30,7 +31,7 @@ ROWS = Tiles(
         "expand_warps": WARPS,
     },
     dg2={"shrink_warps": 8, "expand_warps": 8},
-    cuda={"tokens": 8, "overlap": True, "DEPTH": 4096, "shrink_warps": 16, "expand_warps": 8},
+    cuda={"tokens": 8, "DEPTH": 4096, "shrink_warps": 16, "expand_warps": 8},
 )
 
 # The matrix kernels. The input is cut in `splits`, and a program of the expand writes `repeats` tiles.
