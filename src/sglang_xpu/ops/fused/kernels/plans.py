@@ -21,6 +21,7 @@ NORM = Tiles(
     "fused:norm",
     {"ELEMENTS": 16384, "A_ELEMENTS": 8192, "num_warps": 16},
     space={"ELEMENTS": (8192, 16384, 32768, 65536), "A_ELEMENTS": (4096, 8192, 16384, 32768), "num_warps": (8, 16, 32)},
+    dg2={"A_ELEMENTS": 4096},
     cuda={"ELEMENTS": 65536, "A_ELEMENTS": 16384},
 )
 SHRINK = Tiles(
