@@ -4,8 +4,9 @@ In a chunk, with G the running sum of g and S the state before it, the updates d
 
     d_i = strength_i (v_i - exp(G_i) S k_i - sum_{j<i} exp(G_i - G_j) (k_j . k_i) d_j)
 
-which is a triangular system whose matrix does not depend on S. Everything is kept with tokens as columns, so that the
-state is the left operand of each product and never leaves the registers.
+which is a triangular system whose matrix does not depend on S. So the first launch folds its solution into two matrices,
+which take each token's error, v_i - exp(G_i) S k_i, straight to the outputs and to the next state. Everything is kept
+with tokens as columns, so that the state is the left operand of each product and never leaves the registers.
 
 16-bit inputs are multiplied in float16, which has three more bits than bfloat16. Its range is enough: keys have unit
 length, and the state is held in units of a power of two near the head's largest value.
@@ -17,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sglang_xpu.device import planned
-from sglang_xpu.ops.core.descriptors import SHORTEST_ROW_BYTES
+from sglang_xpu.ops.core.descriptors import SHORTEST_ROW_BYTES, describable
 from sglang_xpu.ops.core.launch import Binding, kernel
 from sglang_xpu.ops.core.sequences import chunk_count
 from sglang_xpu.ops.core.tiles import Tiles, cdiv, next_power_of_2
@@ -35,12 +36,12 @@ TILES = Tiles(
     {"CHUNK": 16, "solve_warps": 2, "ROWS": 32, "scan_warps": 4, "stages": 2},
     {
         "CHUNK": (16, 32, 64),
-        "solve_warps": (2, 4, 8),
+        "solve_warps": (1, 2, 4, 8),
         "ROWS": (16, 32, 64),
         "scan_warps": (2, 4, 8),
-        "stages": (1, 2, 3),
+        "stages": (1, 2, 3, 4),
     },
-    cuda={"CHUNK": 64, "solve_warps": 4, "stages": 3},
+    cuda={"CHUNK": 32, "solve_warps": 1, "stages": 4},
 )
 
 
@@ -84,7 +85,7 @@ def gdn_scan(
     v: tl.tensor,
     units: tl.tensor,
     mixes: tl.tensor,
-    logs: tl.tensor,
+    fades: tl.tensor,
     peaks: tl.tensor,
     pool: tl.tensor,
     slots: tl.tensor,
@@ -102,6 +103,7 @@ def gdn_scan(
     COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
+    DESCRIBED: tl.constexpr,
 ) -> None:
     """A program owns ROWS rows of one head's state, through one sequence. It stays in float32 until the end."""
     WIDTH: tl.constexpr = KEY_HEADS * GROUP * VALUE_SIZE
@@ -115,10 +117,13 @@ def gdn_scan(
     base, count = first // CHUNK + sequence, tl.cdiv(length, CHUNK)
     units += (head // GROUP * chunks + base) * (2 * CHUNK * COLUMNS)
     mixes += (head * chunks + base) * (2 * CHUNK * CHUNK)
-    logs += (head * chunks + base) * CHUNK
+    fades += (head * chunks + base) * CHUNK
     height = tl.maximum(count, 1) * CHUNK
     unit_tiles = tl.make_tensor_descriptor(units, [2 * height, COLUMNS], [COLUMNS, 1], [CHUNK, COLUMNS])
     mix_tiles = tl.make_tensor_descriptor(mixes, [height, 2 * CHUNK], [2 * CHUNK, 1], [CHUNK, CHUNK])
+    v += first * v_pitch + head * VALUE_SIZE
+    if DESCRIBED:
+        value_tiles = tl.make_tensor_descriptor(v, [tl.maximum(length, 1), VALUE_SIZE], [v_pitch, 1], [CHUNK, ROWS])
     pool += tl.maximum(slot, 0) * pool_pitch + state_at
     state = tl.zeros((ROWS, COLUMNS), tl.float32)
     if slot >= 0:
@@ -135,19 +140,26 @@ def gdn_scan(
         snapshots += sequence * (WIDTH * KEY_SIZE) + state_at
     pause = tl.minimum(tl.maximum(mark, 0), count)
     for part in range(2):
+        at = tl.minimum(part * pause * CHUNK, height - CHUNK)
+        next_since, next_fade = tl.load(fades + at + index), tl.load(fades + at + CHUNK - 1)
         for chunk in range(part * pause, tl.where(part == 0, pause, count)):
-            token, live = first + chunk * CHUNK + index, (chunk * CHUNK + index < length) & (row < VALUE_SIZE)
-            total, last = tl.load(logs + chunk * CHUNK + index), tl.load(logs + chunk * CHUNK + CHUNK - 1)
-            values = load(v + token * v_pitch + value, live)
-            before, since, at = state.to(kind), tl.exp(total), chunk * CHUNK
+            at, since, fade = chunk * CHUNK, next_since, next_fade
+            following = fades + tl.minimum(at + CHUNK, height - CHUNK)  # early, or the next step would wait
+            next_since, next_fade = tl.load(following + index), tl.load(following + CHUNK - 1)
+            token, live = (at + index).to(tl.int64), (at + index < length) & (row < VALUE_SIZE)
+            if DESCRIBED:
+                values = value_tiles.load([at, top]).T.to(tl.float32)
+            else:
+                values = load(v + token * v_pitch + row, live)
+            before = state.to(kind)
             known = tl.dot(before, unit_tiles.load([2 * at + CHUNK, 0]).T, input_precision="ieee") * since
             result = tl.dot(before, unit_tiles.load([2 * at, 0]).T, input_precision="ieee") * since
-            deltas = tl.dot((values * (1 / size) - known).to(kind), mix_tiles.load([at, 0]), input_precision="ieee")
-            result = tl.dot(deltas.to(kind), mix_tiles.load([at, CHUNK]), result, input_precision="ieee")
-            # The keys are loaded again: on Intel, holding them since the first product would spill.
-            faded, key = (deltas * tl.exp(last - total)).to(kind), unit_tiles.load([2 * at + CHUNK, 0])
-            state = tl.dot(faded, key, state * tl.exp(last), input_precision="ieee")
-            store(out + token * WIDTH + value, result * (size * KEY_SIZE**-0.5), live)
+            errors = (values * (1 / size) - known).to(kind)
+            faded = tl.dot(errors, mix_tiles.load([at, 0]), input_precision="ieee")
+            result = tl.dot(errors, mix_tiles.load([at, CHUNK]), result, input_precision="ieee")
+            store(out + (first + token) * WIDTH + value, result * (size * KEY_SIZE**-0.5), live)
+            # The keys are loaded again, after the store: on Intel, holding them since the first product would spill.
+            state = tl.dot(faded.to(kind), unit_tiles.load([2 * at + CHUNK, 0]), state * fade, input_precision="ieee")
         if marks is not None:  # noqa: SIM102
             if (part == 0) & (mark >= 0) & (mark < count):
                 _store_state(snapshots, top, state * size, VALUE_SIZE, KEY_SIZE, ROWS, COLUMNS)
@@ -163,10 +175,10 @@ def _plan(key_heads: int, state: tuple[int, ...], dtype: torch.dtype) -> tuple[B
     else:
         sizes["COLUMNS"] = max(sizes["COLUMNS"], SHORTEST_ROW_BYTES // 2)  # a row of `units`, which are float16
     options = {"num_warps": tiles["solve_warps"], "num_stages": 1}
-    shared = {name: size for name, size in sizes.items() if name != "KEY_HEADS"}
-    solve = gdn_solve.bind(**shared, VALUES=next_power_of_2(state[1]), CHUNK=tiles["CHUNK"], **options)
+    solve = gdn_solve.bind(**sizes, VALUES=next_power_of_2(state[1]), CHUNK=tiles["CHUNK"], **options)
     options = {"num_warps": tiles["scan_warps"], "num_stages": tiles["stages"]}
-    return solve, gdn_scan.bind(**sizes, CHUNK=tiles["CHUNK"], ROWS=tiles["ROWS"], **options)
+    described = describable(state[1], state[1], dtype.itemsize)
+    return solve, gdn_scan.bind(**sizes, CHUNK=tiles["CHUNK"], ROWS=tiles["ROWS"], DESCRIBED=described, **options)
 
 
 def prefill(
@@ -188,6 +200,8 @@ def prefill(
     if (pool.data_ptr() | (layout.pitch(pool) | pool.shape[3]) * pool.itemsize) % 16:
         raise ValueError(f"Each row of a state must start on 16 bytes, but the pool's strides are {pool.stride()}.")
     solve, scan = _plan(key_heads, pool.shape[1:], v.dtype)
+    if scan.constants["DESCRIBED"] and (v.data_ptr() % 16 or not describable(value_size, v.stride(0), v.itemsize)):
+        v = v.clone(memory_format=torch.contiguous_format)
     chunk, columns, rows = (scan.constants[name] for name in ("CHUNK", "COLUMNS", "ROWS"))
     chunks, out = chunk_count(tokens, count, chunk), v.new_empty(v.shape)
     kind = torch.float32 if v.dtype == torch.float32 else torch.float16
@@ -197,7 +211,8 @@ def prefill(
         v.new_empty(heads, chunks, chunk, dtype=torch.float32),
         v.new_empty(heads, chunks, dtype=torch.float32),
     )
-    solve((chunks, key_heads), q, k, v, a, b, log_rate, bias, starts, *work, *map(layout.pitch, (q, k, v, a, b)), count)
+    pitches = map(layout.pitch, (q, k, v, a, b))
+    solve((chunks * key_heads,), q, k, v, a, b, log_rate, bias, starts, *work, *pitches, count)
     tensors = v, *work, pool, slots.contiguous(), starts, marks, snapshots, out
     scan((cdiv(value_size, rows), heads, count), *tensors, layout.pitch(v), layout.pitch(pool), chunks)
     return out

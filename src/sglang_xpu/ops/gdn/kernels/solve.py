@@ -5,7 +5,7 @@ import triton.language as tl
 
 from sglang_xpu.ops.core.launch import kernel
 from sglang_xpu.ops.core.sequences import find_chunk
-from sglang_xpu.ops.gdn.kernels.rule import gates, load, unit
+from sglang_xpu.ops.gdn.kernels.rule import gates, load, pick, unit
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def gdn_solve(
     starts: tl.tensor,
     units: tl.tensor,
     mixes: tl.tensor,
-    logs: tl.tensor,
+    fades: tl.tensor,
     peaks: tl.tensor,
     q_pitch: tl.tensor,
     k_pitch: tl.tensor,
@@ -42,6 +42,7 @@ def gdn_solve(
     a_pitch: tl.int64,
     b_pitch: tl.int64,
     sequences: tl.int32,
+    KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     KEY_SIZE: tl.constexpr,
@@ -52,11 +53,12 @@ def gdn_solve(
     """A program owns one chunk of one key head and its group. It writes, with zeros past a sequence's end:
 
     units [key_heads, chunks, 2, CHUNK, COLUMNS]   q and k at unit length
-    mixes [value_heads, chunks, CHUNK, 2, CHUNK]   the system's solution, and how update j shows in output i
-    logs  [value_heads, chunks, CHUNK]             G
+    mixes [value_heads, chunks, CHUNK, 2, CHUNK]   how token j's error shows in the state, and in output i
+    fades [value_heads, chunks, CHUNK]             exp(G)
     peaks [value_heads, chunks]                    the largest |v|
     """
-    chunk, chunks, key_head = tl.program_id(0), tl.num_programs(0).to(tl.int64), tl.program_id(1)
+    chunk, key_head = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS
+    chunks = (tl.num_programs(0) // KEY_HEADS).to(tl.int64)
     _, first, length, offset = find_chunk(starts, sequences, chunk, CHUNK)
     if offset >= length:
         return
@@ -82,11 +84,13 @@ def gdn_solve(
             tl.load(log_rate + head).to(tl.float32),
             tl.load(bias + head).to(tl.float32),
         )
-        total, strength = tl.cumsum(tl.where(live, g, 0.0), 0), tl.where(live, strength, 0.0)
-        tl.store(logs + (head * chunks + chunk) * CHUNK + index, total)
+        g, strength = tl.where(live, g, 0.0), tl.where(live, strength, 0.0)
+        total = tl.cumsum(g, 0)
+        tl.store(fades + (head * chunks + chunk) * CHUNK + index, tl.exp(total))
         decay = tl.exp(tl.where(earlier <= later, total[None, :] - total[:, None], -float("inf")))
+        inverse = _inverse(tl.where(earlier < later, with_keys * decay * strength[None, :], 0.0), key.dtype, CHUNK)
+        in_outputs = tl.dot(inverse, (with_queries * decay).to(key.dtype), input_precision="ieee")
+        in_state = inverse * tl.exp(pick(total, index, CHUNK - 1) - total)[None, :]
         square = mixes + (head * chunks + chunk) * (2 * CHUNK * CHUNK) + earlier * (2 * CHUNK) + later
-        tl.store(square + CHUNK, (with_queries * decay).to(mixes.dtype.element_ty))
-        upper = tl.where(earlier < later, with_keys * decay * strength[None, :], 0.0)
-        inverse = _inverse(upper, key.dtype, CHUNK)
-        tl.store(square, (inverse * strength[:, None]).to(mixes.dtype.element_ty))
+        tl.store(square, (in_state * strength[:, None]).to(key.dtype))
+        tl.store(square + CHUNK, (in_outputs * strength[:, None]).to(key.dtype))
