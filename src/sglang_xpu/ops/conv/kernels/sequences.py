@@ -53,30 +53,14 @@ def conv_decode(
 
 
 @triton.jit
-def _at(x: tl.tensor, history: tl.tensor, position: tl.tensor, inside: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """A sequence's tokens by position. Any `history` points past its end, where the negative ones count back from."""
+def _at(
+    x: tl.tensor, history: tl.tensor, position: tl.tensor, inside: tl.tensor, resumes: tl.tensor, stride: tl.tensor
+) -> tl.tensor:
+    """A sequence's token by position. Any `history` points past its end, where the negative ones count back from."""
     values = tl.load(x + position.to(tl.int64) * stride, inside & (position >= 0), 0.0).to(tl.float32)
     if history is not None:
-        values += tl.load(history + position, inside & (position < 0), 0.0).to(tl.float32)
+        values += tl.load(history + position, inside & resumes & (position < 0), 0.0).to(tl.float32)
     return values
-
-
-@triton.jit
-def _weighted(
-    x: tl.tensor,
-    history: tl.tensor,
-    weight: tl.tensor,
-    position: tl.tensor,
-    live: tl.tensor,
-    within: tl.tensor,
-    stride: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    y = tl.zeros((position.shape[0], x.shape[1]), tl.float32)
-    for tap in tl.static_range(WIDTH):
-        weights = tl.load(weight + tap, within, 0.0).to(tl.float32)
-        y += weights * _at(x, history, position + (tap - WIDTH + 1), live & within, stride)
-    return y
 
 
 @kernel
@@ -94,42 +78,51 @@ def conv_prefill(
     sequences: tl.int32,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
-    TAPS: tl.constexpr,
     SILU: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Packed sequences. A program owns TOKENS by BLOCK. Only a sequence's first reads the history, so it also saves."""
+    """Packed sequences. A program owns TOKENS by BLOCK, and slides a window along them, so it reads each token once.
+
+    Only a sequence's first program reads the history, so it also saves.
+    """
     tl.static_assert(TOKENS >= WIDTH - 1)
-    sequence, first, length, offset = find_chunk(starts, sequences, tl.program_id(0), TOKENS)
+    ACROSS: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK  # neighbouring programs read neighbouring memory
+    sequence, first, length, offset = find_chunk(starts, sequences, tl.program_id(0) // ACROSS, TOKENS)
     if offset >= length:
         return
-    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    position, slot = offset + tl.arange(0, TOKENS)[:, None], tl.load(slots + sequence).to(tl.int64)
+    channel, slot = tl.program_id(0) % ACROSS * BLOCK + tl.arange(0, BLOCK), tl.load(slots + sequence).to(tl.int64)
     saves, within = (offset == 0) & (slot >= 0), channel < CHANNELS
-    resumes = saves & (tl.load(resumed + sequence) != 0)
-    x, out = x + first.to(tl.int64) * token_stride + channel, out + first.to(tl.int64) * CHANNELS + channel
-    weight += channel * WIDTH
-    # The few tokens that need the history get a small tile of their own: gathering it costs many registers.
-    live = (position < length) & (position >= tl.where(resumes, WIDTH - 1, 0))
-    y = activate(_weighted(x, None, weight, position, live, within, token_stride, WIDTH), bias, channel, within, SILU)
-    tl.store(out + position.to(tl.int64) * CHANNELS, y.to(out.dtype.element_ty), live & within)
+    resumes, history = saves & (tl.load(resumed + sequence) != 0), pool + slot * pitch + (channel + 1) * (WIDTH - 1)
+    x, out = x + first.to(tl.int64) * token_stride + channel, out + (first + offset).to(tl.int64) * CHANNELS + channel
+    weights, tokens = (), ()
+    for tap in tl.static_range(WIDTH):
+        weights += (tl.load(weight + channel * WIDTH + tap, within, 0.0).to(tl.float32),)
+    for back in tl.static_range(1 - WIDTH, 0):
+        tokens += (_at(x, history, offset + back, within, resumes, token_stride),)
+    for step in tl.static_range(TOKENS):
+        tokens += (_at(x, None, offset + step, within & (offset + step < length), resumes, token_stride),)
+    for step in tl.static_range(TOKENS):
+        y = weights[0] * tokens[step]
+        for tap in tl.static_range(1, WIDTH):
+            y += weights[tap] * tokens[step + tap]
+        y = activate(y, bias, channel, within, SILU)
+        tl.store(out + step * CHANNELS, y.to(out.dtype.element_ty), within & (offset + step < length))
     if saves:
-        early, history = tl.arange(0, TAPS)[:, None], pool + slot * pitch + (channel + 1) * (WIDTH - 1)
-        back, kept = early - (WIDTH - 1), within & (early < WIDTH - 1)
-        if resumes:
-            due = early < tl.minimum(length, WIDTH - 1)
-            head = _weighted(x, history, weight, early, due, within, token_stride, WIDTH)
-            head = activate(head, bias, channel, within, SILU)
-            tl.store(out + early * CHANNELS, head.to(out.dtype.element_ty), due & within)
-        last = _at(x, history, length + back, kept & (resumes | (length + back >= 0)), token_stride)
-        tl.debug_barrier()
-        tl.store(history + back, last.to(pool.dtype.element_ty), kept)
+        for back in tl.static_range(1 - WIDTH, 0):  # oldest first, as a short sequence moves its history down
+            last = _at(x, history, length + back, within, resumes, token_stride)
+            tl.debug_barrier()
+            tl.store(history + back, last.to(pool.dtype.element_ty), within)
 
 
 @planned
 def plan(kernel: Kernel, table: Tiles, shape: tuple[int, ...], strides: tuple[int, ...], silu: bool) -> Binding:
     return kernel.bind(CHANNELS=shape[0], SILU=silu, **sizes(shape, strides), **table.pick())
+
+
+@planned
+def _plan_prefill(shape: tuple[int, ...], strides: tuple[int, ...], silu: bool) -> Binding:
+    return conv_prefill.bind(CHANNELS=shape[0], WIDTH=sizes(shape, strides)["WIDTH"], SILU=silu, **PREFILL.pick())
 
 
 def decode(x: Tensor, pool: Tensor, slots: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
@@ -150,8 +143,9 @@ def prefill(
     silu: bool,
 ) -> Tensor:
     """A sequence that is not `resumed` starts from zeros, whatever its slot holds."""
-    launch, out = plan(conv_prefill, PREFILL, weight.shape, weight.stride(), silu), x.new_empty(x.shape)
-    grid = chunk_count(len(x), len(slots), launch.constants["TOKENS"]), cdiv(len(weight), launch.constants["BLOCK"])
+    launch, out = _plan_prefill(weight.shape, weight.stride(), silu), x.new_empty(x.shape)
+    chunks = chunk_count(len(x), len(slots), launch.constants["TOKENS"])
+    grid = (chunks * cdiv(len(weight), launch.constants["BLOCK"]),)
     tensors = x, pool, slots.contiguous(), starts, resumed, weight, bias, out
     launch(grid, *tensors, matrix(x).stride(0), slot_stride(pool), len(slots))
     return out
