@@ -44,7 +44,7 @@ def llama():
 def test_mixed_ranks_and_base_rows(llama):
     with llama.recording() as ran:
         assert_right(llama.compare(MIXED))
-    assert set(ran.ops) == COMMON_OPS | {"lora.swiglu"}
+    assert set(ran.ops) == COMMON_OPS | {"lora.swiglu", "fused.norm", "fused.qkv", "fused.swiglu"}
     assert lora_kernels(ran) and not ran.replays
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sglang_xpu.ops.activation.spec import Activation
+from sglang_xpu.ops.fused.spec import FusedNorm, FusedQkv, FusedSwiglu, Projection
 from sglang_xpu.ops.kv_cache.spec import KvStore
 from sglang_xpu.ops.lora.spec import LoraLinear
 from sglang_xpu.ops.norm.spec import Norm, ResidualNorm
@@ -64,5 +65,14 @@ def test_each_rank_checks_its_own_share_of_the_model(ranks):
             LoraLinear(dtype, inner, (64,), 8),
             LoraLinear(dtype, 64, (256 // ranks,), 8),
         }
+        if ranks == 1:
+            attended, within = Projection(64, rank=8), Projection(128, rank=8)  # q, k and v are 128 wide too
+            rotation = within, (4, 2), True, False, torch.float32
+            right |= {
+                FusedQkv(dtype, 64, 0.0, None, False, *rotation),
+                FusedQkv(dtype, 64, 0.0, within, True, *rotation),
+                FusedSwiglu(dtype, 64, 0.0, attended, True, within),
+                FusedNorm(dtype, 64, 0.0, within, True),
+            }
         assert list(map(set, engine.in_workers(inside.specs))) == [right] * ranks
         assert engine.log.count("lora.linear=triton") == ranks

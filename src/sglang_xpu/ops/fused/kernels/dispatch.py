@@ -2,7 +2,7 @@
 
 | Who computes a product | Its shrink | Its splits and its expand |
 |---|---|---|
-| We do, before the norm | The product's first programs | The norm |
+| We do, before the norm | More programs of the product | The norm |
 | Someone else, before the norm | A launch of its own | The norm |
 | We do, after the norm, by rows | The norm | The product, with rope or the activation |
 | We do in tiles, or someone else does, after the norm | The norm | Rope or the activation |
@@ -74,7 +74,7 @@ def _product(x: Tensor, layer: Linear, update: Update = _NONE) -> tuple[Tensor, 
         return out, 0
     parts = plan.splits(across)
     out = x.new_empty((parts, tokens, outputs), dtype=torch.float32)
-    launch((jobs + parts * across,), *shrinking, out, *weight[1:], outputs, plan.units, tokens, jobs, parts)
+    launch((jobs + parts * across,), *shrinking, out, *weight[1:], outputs, plan.units, tokens, parts)
     return out, parts
 
 

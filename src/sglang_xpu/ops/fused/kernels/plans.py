@@ -22,7 +22,7 @@ NORM = Tiles(
     {"ELEMENTS": 16384, "A_ELEMENTS": 8192, "num_warps": 16},
     space={"ELEMENTS": (8192, 16384, 32768, 65536), "A_ELEMENTS": (4096, 8192, 16384, 32768), "num_warps": (8, 16, 32)},
     dg2={"A_ELEMENTS": 4096},
-    cuda={"ELEMENTS": 65536, "A_ELEMENTS": 16384},
+    cuda={"ELEMENTS": 32768, "num_warps": 8},
 )
 SHRINK = Tiles(
     "fused:shrink",
@@ -35,10 +35,15 @@ RIDING = Tiles(
     "fused:riding",
     {"RANKS": 4, "DEPTH": 256},
     space={"RANKS": (2, 4, 8, 16), "DEPTH": (256, 512, 1024, 2048)},
-    cuda={"RANKS": 4, "DEPTH": 2048},
+    cuda={"RANKS": 8, "DEPTH": 1024},
 )
 ROPE, SWIGLU = (
-    Tiles(name, {"ELEMENTS": 2048, "num_warps": 4}, space={"ELEMENTS": (1024, 2048, 4096, 8192), "num_warps": WARPS})
+    Tiles(
+        name,
+        {"ELEMENTS": 2048, "num_warps": 4},
+        space={"ELEMENTS": (1024, 2048, 4096, 8192), "num_warps": WARPS},
+        cuda={"ELEMENTS": 4096},
+    )
     for name in ("fused.qkv", "fused.swiglu")
 )
 

@@ -1,4 +1,4 @@
-"""Products that are left unfinished: their splits are not added, and their first programs do LoRA's shrink."""
+"""Products that are left unfinished: their splits are not added, and some of their programs do LoRA's shrink."""
 
 import triton.language as tl
 
@@ -76,7 +76,6 @@ def fused_tile(
     outputs: tl.tensor,
     units: tl.int32,
     tokens: tl.int32,
-    jobs: tl.int32,
     parts: tl.int32,
     CODE: tl.constexpr,
     GROUP: tl.constexpr,
@@ -88,11 +87,14 @@ def fused_tile(
     RANKS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """`out` is float32 [parts, tokens, outputs]. After the shrink's `jobs`, a program owns OUTPUTS of one part."""
-    program, inputs, across = tl.program_id(0) - jobs, units * UNIT, (outputs + OUTPUTS - 1) // OUTPUTS
-    if program < 0:
+    """`out` is float32 [parts, tokens, outputs]. A program owns OUTPUTS of one part.
+
+    The shrink's jobs come last, so that the product's programs, which are few and long, spread evenly over the cores.
+    """
+    program, inputs, across = tl.program_id(0), units * UNIT, (outputs + OUTPUTS - 1) // OUTPUTS
+    if program >= parts * across:
         if a is not None:
-            shrink(tl.program_id(0), x, a, rows, low, inputs, MAX_RANK, RANKS, DEPTH)
+            shrink(program - parts * across, x, a, rows, low, inputs, MAX_RANK, RANKS, DEPTH)
     else:
         m, n = tl.arange(0, ROWS), program % across * OUTPUTS + tl.arange(0, OUTPUTS)
         part, steps, live, real = program // across, (inputs + COLUMNS - 1) // COLUMNS, m < tokens, n < outputs

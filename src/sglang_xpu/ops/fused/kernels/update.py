@@ -69,8 +69,9 @@ def load_factors(
 @triton.jit
 def expand(weights: tl.tensor, lows: tl.tensor, index: tl.tensor, rank: tl.tensor) -> tl.tensor:
     """Past the adapter's rank, either may hold anything."""
-    terms = weights.to(tl.float32) * tl.sum(lows, 0)[:, None, :]
-    return tl.sum(tl.where(index[None, None, :] < rank, terms, 0.0), 2)
+    used = index[None, None, :] < rank
+    weights, lows = tl.where(used, weights, tl.zeros_like(weights)), tl.where(used, lows, 0.0)
+    return tl.sum(weights.to(tl.float32) * tl.sum(lows, 0)[:, None, :], 2)
 
 
 @triton.jit
