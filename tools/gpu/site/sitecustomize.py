@@ -6,11 +6,12 @@ import sys
 
 import diffusion_branches
 import held_memory
+import marlin_types
 import stand_in_order
 import xpu_branches
 
 HOOKS = {}
-for part in xpu_branches, diffusion_branches, stand_in_order, held_memory:
+for part in xpu_branches, diffusion_branches, stand_in_order, held_memory, marlin_types:
     for target, added in part.HOOKS.items():
         HOOKS.setdefault(target, []).append(added)
 
