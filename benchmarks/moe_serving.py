@@ -7,21 +7,26 @@ from sglang_xpu.bench import serving
 from sglang_xpu.bench.serving import NO_LORA, Setup
 from sglang_xpu.bench.shapes import QWEN3_MOE
 
-MODEL, LAYERS = QWEN3_MOE, 6
-THEIRS = "experts=sglang"  # in every row, so that they differ only in LoRA
-SETUPS = [
+THEIRS = "experts=sglang"  # csgmv needs SGLang's experts, so every eager row has them
+EAGER = [
     Setup(NO_LORA, "eager", providers=THEIRS),
     Setup("xpu", "eager", providers=THEIRS),
     Setup("csgmv", "eager", providers=f"{THEIRS},expert_lora=sglang"),
-    Setup(NO_LORA, "graph", providers=THEIRS),
-    Setup("xpu", "graph", providers=THEIRS),
 ]
+GRAPH = [Setup(NO_LORA, "graph"), Setup("xpu", "graph")]
+# With few layers, a replay ends before the CPU has prepared the next step, and the time is then the CPU's.
+LAYERS = {"eager": 6, "graph": 24}
+
+
+def rows():
+    for setups in EAGER, GRAPH:
+        layers = LAYERS[setups[0].mode]
+        yield from serving.measure(QWEN3_MOE, layers, setups, serving.WORKLOADS[:1], side_by_side=len(setups))
 
 
 def main():
     args = _results.parser(__file__, __doc__).parse_args()
-    rows = serving.measure(MODEL, LAYERS, SETUPS, serving.WORKLOADS[:1], side_by_side=len(SETUPS))
-    _results.save(args.output, layers=LAYERS, rows=_results.shown(map(dataclasses.asdict, rows)))
+    _results.save(args.output, layers=LAYERS, rows=_results.shown(map(dataclasses.asdict, rows())))
 
 
 if __name__ == "__main__":

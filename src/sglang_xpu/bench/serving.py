@@ -110,7 +110,8 @@ def _time(
         names = list(itertools.islice(itertools.cycle(dict(workload.adapters)), workload.requests))
         return {
             "input_ids": [chance.choices(range(2, 200), k=workload.prompt) for _ in names],
-            "sampling_params": {"temperature": 0, "max_new_tokens": new, "ignore_eos": True},
+            # At temperature 0, random weights give every request the same token, and so the same experts.
+            "sampling_params": {"temperature": 1.0, "max_new_tokens": new, "ignore_eos": True},
             "lora_path": None if setup.backend == NO_LORA else names,
         }
 

@@ -4,9 +4,9 @@ In a chunk, with G the running sum of g and S the state before it, the updates d
 
     d_i = strength_i (v_i - exp(G_i) S k_i - sum_{j<i} exp(G_i - G_j) (k_j . k_i) d_j)
 
-which is a triangular system whose matrix does not depend on S. So the first launch folds its solution into two matrices,
-which take each token's error, v_i - exp(G_i) S k_i, straight to the outputs and to the next state. Everything is kept
-with tokens as columns, so that the state is the left operand of each product and never leaves the registers.
+which is a triangular system whose matrix does not depend on S. So the first launch folds its solution into two
+matrices, which take each token's error, v_i - exp(G_i) S k_i, straight to the outputs and to the next state. Tokens are
+kept as columns, so that the state is the left operand of each product and never leaves the registers.
 
 16-bit inputs are multiplied in float16, which has three more bits than bfloat16. Its range is enough: keys have unit
 length, and the state is held in units of a power of two near the head's largest value.
