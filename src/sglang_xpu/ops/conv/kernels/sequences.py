@@ -21,7 +21,7 @@ PREFILL = Tiles(
     "conv.prefill",
     {"TOKENS": 8, "BLOCK": 128, "num_warps": 8},
     _SPACE | {"TOKENS": (8, 16, 32)},
-    cuda={"BLOCK": 256, "num_warps": 4},
+    cuda={"TOKENS": 16, "BLOCK": 256, "num_warps": 4},
 )
 
 

@@ -19,10 +19,11 @@ WARPS = (2, 4, 8, 16)
 # ELEMENTS is how much of a or b a program holds at a time.
 NORM = Tiles(
     "fused:norm",
-    {"ELEMENTS": 16384, "A_ELEMENTS": 8192, "num_warps": 16},
-    space={"ELEMENTS": (8192, 16384, 32768, 65536), "A_ELEMENTS": (4096, 8192, 16384, 32768), "num_warps": (8, 16, 32)},
+    {"ELEMENTS": 16384, "A_ELEMENTS": 8192, "num_warps": 16, "lora_warps": 16},
+    space={"ELEMENTS": (8192, 16384, 32768, 65536), "A_ELEMENTS": (4096, 8192, 16384, 32768)}
+    | dict.fromkeys(("num_warps", "lora_warps"), (8, 16, 32)),
     dg2={"A_ELEMENTS": 4096},
-    cuda={"ELEMENTS": 32768, "num_warps": 8},
+    cuda={"ELEMENTS": 65536, "lora_warps": 8},
 )
 SHRINK = Tiles(
     "fused:shrink",
@@ -35,7 +36,7 @@ RIDING = Tiles(
     "fused:riding",
     {"RANKS": 4, "DEPTH": 256},
     space={"RANKS": (2, 4, 8, 16), "DEPTH": (256, 512, 1024, 2048)},
-    cuda={"RANKS": 8, "DEPTH": 1024},
+    cuda={"RANKS": 8, "DEPTH": 2048},
 )
 ROPE, SWIGLU = (
     Tiles(
@@ -82,7 +83,7 @@ def product(form: Format, columns: int, dtype: torch.dtype, tiled: bool, max_ran
 def norm(width: int, shift: float, split: bool, slices: int, max_rank: int) -> tuple[Binding, int]:
     """Also the programs of each token. `slices` are the next layer's, or 0 if it is not adapted."""
     tiles, columns, ranks = NORM.pick(), max(next_power_of_2(width), SPLITS), next_power_of_2(max_rank)
-    elements, a_elements = tiles.pop("ELEMENTS"), tiles.pop("A_ELEMENTS")
+    elements, a_elements = tiles["ELEMENTS"], tiles["A_ELEMENTS"]
     a_rows = min(max(a_elements * SPLITS // columns, 1), next_power_of_2(slices * max_rank))
     launch = fused_norm.bind(
         WIDTH=width,
@@ -94,7 +95,7 @@ def norm(width: int, shift: float, split: bool, slices: int, max_rank: int) -> t
         RANKS=min(max(elements // columns, 1), ranks),
         SPLIT_RANKS=min(max(a_elements * SPLITS // columns, 1), ranks),
         A_ROWS=a_rows,
-        **tiles,
+        num_warps=tiles["lora_warps" if max_rank else "num_warps"],
     )
     return launch, 1 + SPLITS * cdiv(slices * max_rank, a_rows)
 

@@ -41,7 +41,7 @@ TILES = Tiles(
         "scan_warps": (2, 4, 8),
         "stages": (1, 2, 3, 4),
     },
-    cuda={"CHUNK": 32, "solve_warps": 1, "stages": 4},
+    cuda={"CHUNK": 32, "solve_warps": 1, "ROWS": 64, "stages": 4},
 )
 
 
