@@ -121,4 +121,4 @@ def test_with_intel_s_wheel_there_is_no_stand_in():
         families = {name.partition(".")[0] for name in engine.since_launch().ops}
     assert result.error < TOLERANCE < result.effect
     assert called == {"rmsnorm", "fused_add_rmsnorm", "silu_and_mul"}
-    assert families == {"lora", "rope", "paged_attention"}
+    assert families == {"lora", "rope", "paged_attention", "fused"}
