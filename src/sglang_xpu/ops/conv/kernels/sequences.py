@@ -95,7 +95,7 @@ def conv_prefill(
     saves, within = (offset == 0) & (slot >= 0), channel < CHANNELS
     resumes, history = saves & (tl.load(resumed + sequence) != 0), pool + slot * pitch + (channel + 1) * (WIDTH - 1)
     x, out = x + first.to(tl.int64) * token_stride + channel, out + (first + offset).to(tl.int64) * CHANNELS + channel
-    weights, tokens = (), ()
+    weights, tokens = (), ()  # type: tuple, tuple
     for tap in tl.static_range(WIDTH):
         weights += (tl.load(weight + channel * WIDTH + tap, within, 0.0).to(tl.float32),)
     for back in tl.static_range(1 - WIDTH, 0):
