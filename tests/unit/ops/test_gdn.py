@@ -174,6 +174,14 @@ def test_chain_windows_that_overlap_in_memory(device, provider):
     assert torch.equal(arguments["scratch"][1:].cpu(), right["scratch"][1:])
 
 
+@pytest.mark.parametrize(("skipped", "gap"), [(1, 8), (0, 3)], ids=["first token", "later tokens"])
+def test_prefill_of_values_that_do_not_start_on_16_bytes(device, skipped, gap):
+    arguments = cases.prefill(Maker(device, torch.float16), lengths=(5, 20), heads=(1, 2), sizes=(32, 32))
+    right, v = OPS["gdn.prefill"].reference(**on_host(arguments)), arguments["v"]
+    moved = v.new_zeros(len(v), 64 + gap)[:, skipped : skipped + 64].unflatten(1, (2, 32)).copy_(v)
+    distance(run("gdn.prefill", "triton", arguments | {"v": moved}).cpu(), right, TOLERANCE[torch.float16])
+
+
 def test_a_transposed_pool_and_too_few_slots_are_refused(device):
     arguments = cases.decode(Maker(device, torch.float32), slots=(0,), heads=(1, 1), sizes=(16, 16))
     with pytest.raises(ValueError, match="must be contiguous"):
