@@ -1,6 +1,7 @@
 """A whole token of three models in int4, with and without adapters, beside the peers: python -m benchmarks.tokens
 
 An engine takes all of the GPU's memory, unless --cache is given. The peers keep our sampler, norms and rope.
+Each model's name is added to that of the output file.
 """
 
 import dataclasses
@@ -51,10 +52,9 @@ def hybrid(folder, layers):
 MODELS = {"llama": llama, "moe": moe, "hybrid": hybrid}
 
 
-def setups(folder, names, layers, cache):
+def setups(folder, name, layers, cache):
     capped = {"max_total_tokens": cache, "max_running_requests": 32, "mem_fraction_static": 0.97} if cache else {}
-    found = (setup for name in names for setup in MODELS[name](folder / name, layers))
-    return [dataclasses.replace(setup, flags=setup.flags | capped) for setup in found]
+    return [dataclasses.replace(setup, flags=setup.flags | capped) for setup in MODELS[name](folder / name, layers)]
 
 
 def main():
@@ -66,10 +66,13 @@ def main():
     args = parser.parse_args()
     integration.activate()
     limits = measure_limits()
-    with tempfile.TemporaryDirectory() as scratch:
-        chosen = setups(Path(scratch), args.models, args.layers, args.cache)
-        rows = _results.shown(map(dataclasses.asdict, tokens.measure(chosen, limits, side_by_side=args.side_by_side)))
-    _results.save(args.output, **dataclasses.asdict(limits), layers=args.layers, rows=rows)
+    for name in args.models:
+        with tempfile.TemporaryDirectory() as scratch:
+            chosen = setups(Path(scratch), name, args.layers, args.cache)
+            measured = tokens.measure(chosen, limits, side_by_side=args.side_by_side)
+            rows = _results.shown(map(dataclasses.asdict, measured))
+        output = args.output.with_stem(f"{args.output.stem}_{name}")
+        _results.save(output, **dataclasses.asdict(limits), layers=args.layers, rows=rows)
 
 
 if __name__ == "__main__":

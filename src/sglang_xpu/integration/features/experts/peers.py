@@ -17,14 +17,13 @@ from sglang.srt.server_args import ServerArgs
 from torch import Tensor
 
 from sglang_xpu import device
-from sglang_xpu.integration.core import stand_in
+from sglang_xpu.integration.core import marlin, stand_in
 from sglang_xpu.integration.core.peers import Call, Peer
 from sglang_xpu.ops.core.tiles import cdiv
 from sglang_xpu.ops.experts.layout import SILU, Hooks, Nonlinearity
 from sglang_xpu.ops.quant.layout import PLAIN, Format, Weight
 from sglang_xpu.providers import serve
 
-MARLIN_INT4 = SimpleNamespace(id=4 << 8 | 8 << 17 | 1 << 50)  # 4 bits with a zero of 8, as sgl_kernel numbers its types
 MARLIN_BLOCKS = (8, 16, 32, 48, 64)
 
 
@@ -81,7 +80,7 @@ def _marlin(x: Tensor, routes: Tensor, weights: Tensor, gate_up: Weight, down: W
         return moe_wna16_marlin_gemm(
             rows, rows.new_empty(pairs, outputs), packed[0], None, packed[1], None, None, None, None,
             locks, *aligned, weights,
-            moe_block_size=block, top_k=1 if last else top_k, mul_topk_weights=last, is_ep=False, b_q_type=MARLIN_INT4,
+            moe_block_size=block, top_k=1 if last else top_k, mul_topk_weights=last, is_ep=False, b_q_type=marlin.INT4,
             size_m=len(rows), size_n=outputs, size_k=rows.shape[1],
             use_atomic_add=True, use_fp32_reduce=True, expert_ids_are_sorted=True,
         )  # fmt: skip

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from types import SimpleNamespace
 
 import torch
 from sglang.kernels.ops.gemm.gptq_marlin import gptq_marlin_gemm
@@ -11,10 +10,9 @@ from sglang.srt.layers.quantization.marlin_utils import marlin_permute_scales
 from torch import Tensor
 
 from sglang_xpu import device
+from sglang_xpu.integration.core.marlin import INT4
 from sglang_xpu.integration.core.peers import Call, Peer
 from sglang_xpu.ops.quant.layout import Format, Weight
-
-INT4 = SimpleNamespace(id=4 << 8 | 8 << 17 | 1 << 50)  # 4 bits with a zero of 8, as sgl_kernel numbers its types
 
 
 def _marlin(x: Tensor, weight: Weight) -> Call | None:
