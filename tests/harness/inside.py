@@ -165,6 +165,7 @@ def compiled(scheduler):
     """How many variants Triton holds of each kernel, SGLang's and torch's too. The simulator compiles none."""
     from triton.runtime.jit import JITFunction
 
+    gc.unfreeze()  # SGLang may leave the heap frozen after a capture, and `get_objects` leaves out what is frozen
     functions = (each for each in gc.get_objects() if type(each) is JITFunction)
     return +collections.Counter({str(each): sum(len(c[0]) for c in each.device_caches.values()) for each in functions})
 

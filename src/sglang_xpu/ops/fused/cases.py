@@ -27,8 +27,9 @@ def _linear(make: Maker, layer: Projection, inputs: int, widths: Sizes, ranks: S
     factors = pool(make, inputs, widths, layer.rank, ranks) if layer.rank else {}
     if layer.format is None:
         weight = make.normal(sum(widths), inputs, std=inputs**-0.5)
-        return Linear(functools.partial(F.linear, weight=weight), **factors)
-    return Linear(random_weight(make, layer.format, sum(widths), inputs, bias=layer.bias), **factors)
+        bias = make.normal(sum(widths)) if layer.bias else None
+        return Linear(functools.partial(F.linear, weight=weight, bias=bias), layer.bias, **factors)
+    return Linear(random_weight(make, layer.format, sum(widths), inputs, bias=layer.bias), layer.bias, **factors)
 
 
 def norm(
@@ -82,6 +83,8 @@ def _edges(name: str, size: int, *options: dict[str, Any]) -> list[Case]:
         (1, awkward, True, 24, (17,)),
         (1, Format("fp8"), False, 8, ()),
         (2, Format("int8"), True, 0, ()),
+        (3, Format("int4", 128), False, 8, (8, 0, 3)),
+        (2, None, True, 8, (8,)),
     )
     found = []
     for (tokens, *layer, ranks), dtype, more in zip(rows, itertools.cycle(FLOATS), itertools.cycle(options)):
@@ -138,7 +141,7 @@ def timed(name: str, spec: Stretch) -> list[Case]:
 
 def work(x: Tensor, routing: Routing | None, **others: Any) -> Work:
     ranks, moved = sum({run.slot: run.rank for run in routing.runs}.values()) if routing else 0, x.nbytes
-    for weight, a, b in (layer for layer in others.values() if isinstance(layer, Linear)):
+    for weight, _, a, b in (layer for layer in others.values() if isinstance(layer, Linear)):
         moved += weight.nbytes if isinstance(weight, Weight) else weight.keywords["weight"].nbytes  # type: ignore[attr-defined]
         if a is not None and b is not None:
             moved += ranks * (a[0].nbytes + b[0].nbytes) // b.shape[2]

@@ -15,6 +15,7 @@ class Linear(NamedTuple):
     """`a` and `b` are its place in the LoRA pool, as `lora.kernels.pool` describes. They count only with a routing."""
 
     weight: Weight | Callable[[Tensor], Tensor]  # for our kernels to multiply by, or someone else's product
+    biased: bool
     a: Tensor | None = None
     b: Tensor | None = None
 

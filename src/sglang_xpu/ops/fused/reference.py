@@ -32,7 +32,7 @@ class Steps(NamedTuple):
     gated: Step
 
     def _project(self, x: Tensor, layer: Linear, routing: Routing | None, *widths: int) -> Tensor:
-        weight, a, b = layer
+        weight, _, a, b = layer
         out = self.product(x, weight) if isinstance(weight, Weight) else weight(x)
         if routing is None or a is None:
             return out

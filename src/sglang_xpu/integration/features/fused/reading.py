@@ -58,16 +58,16 @@ def projected(layer: Any, size: int, *widths: int) -> Projected:
         held = method.slot.weight(base.bias)
         if held.columns == base.input_size:
             weight, form = held, held.format
-    biased = form is not None and base.bias is not None
+    biased = base.bias is not None
     if layer is base or not exactly(layer, _WRAPPERS[type(base)]).set_lora:
-        return Projected(Linear(weight), Projection(size, form, biased), None)
+        return Projected(Linear(weight, biased), Projection(size, form, biased), None)
     if not isinstance(layer.lora_backend, XpuLoRABackend):
         raise Unfit(f"the LoRA back end is {layer.lora_backend.name}")
     if (rank := layer.lora_b.shape[2]) > MOST_RANK:
         raise Unfit(f"the LoRA pool's rank is over {MOST_RANK}")
     if tuple(layer.lora_offsets) != (0, *itertools.accumulate(widths)):
         raise Unfit("LoRA covers only a part of one layer")
-    return Projected(Linear(weight, layer.lora_a, layer.lora_b), Projection(size, form, biased, rank), layer)
+    return Projected(Linear(weight, biased, layer.lora_a, layer.lora_b), Projection(size, form, biased, rank), layer)
 
 
 def replaced(prefix: str, bodies: dict[str, str]) -> tuple[Seam, ...]:

@@ -45,7 +45,7 @@ def _update(x: Tensor, layer: Linear | None, routing: Routing | None) -> Update:
     if (max_rank := layer.b.shape[2]) > MOST_RANK:
         raise ValueError(f"The fused kernels take a rank of {MOST_RANK} at most, not {max_rank}.")
     routing.check(tokens := x.shape[0])
-    low = x.new_empty((tokens, plans.SPLITS + 1, stacked := layer.a.shape[1]), dtype=torch.float32)
+    low = x.new_empty((tokens, plans.SPLITS * (stacked := layer.a.shape[1]) + plans.TAIL), dtype=torch.float32)
     return Update(layer.a, layer.b, low, routing.rows, max_rank, stacked // max_rank)
 
 
@@ -79,17 +79,21 @@ def _product(x: Tensor, layer: Linear, update: Update = _NONE) -> tuple[Tensor, 
 
 
 def _norm(
-    x: Tensor, before: Linear | None, residual: Tensor | None, gain: Gain, routing: Routing | None, following: Update
-) -> Pair:
+    x: Tensor, before: Linear | None, residual: Tensor | None, gain: Gain, routing: Routing | None, after: Linear | None
+) -> tuple[Tensor, Tensor, Update, int]:
+    """Also the update that it began for the layer after it, and how many programs shared a row."""
     if (tokens := x.shape[0]) > MOST_TOKENS:
         raise ValueError(f"The fused kernels take {MOST_TOKENS} tokens at most, not {tokens}.")
-    x, last, width = x.contiguous(), _update(x, before, routing), gain.weight.shape[0]
+    x, last, following = x.contiguous(), _update(x, before, routing), _update(x, after, routing)
+    # A factor can be corrected after the product only if that is in proportion to its input.
+    owners = plans.SPLITS if last.max_rank and following.max_rank and after and not after.biased else 1
+    width, max_rank = gain.weight.shape[0], last.max_rank or following.max_rank
     product, parts = (x, 0) if before is None else _product(x, before, last)
     out, stream = x.new_empty((tokens, width)), x.new_empty((tokens, width))
-    launch, programs = plans.norm(width, gain.shift, parts > 0, following.slices, last.max_rank or following.max_rank)
+    launch, programs = plans.norm(width, gain.shift, parts > 0, following.slices, max_rank, owners)
     ending, beginning = (last.b, last.low, last.rows if last.max_rank else following.rows), (following.a, following.low)
     launch((tokens, programs), product, *ending, residual, gain.weight, out, stream, *beginning, parts, gain.eps)
-    return out, stream
+    return out, stream, following, owners
 
 
 def _source(x: Tensor, layer: Linear, may_multiply: bool) -> tuple[tuple[Any, ...], Any, int]:
@@ -102,7 +106,7 @@ def _source(x: Tensor, layer: Linear, may_multiply: bool) -> tuple[tuple[Any, ..
 
 
 def norm(x: Tensor, before: Linear | None, residual: Tensor | None, gain: Gain, routing: Routing | None) -> Pair:
-    return _norm(x, before, residual, gain, routing, _NONE)
+    return _norm(x, before, residual, gain, routing, None)[:2]
 
 
 def qkv(
@@ -114,11 +118,11 @@ def qkv(
     after: Linear,
     rotation: Rotation,
 ) -> Pair:
-    update, (heads, kv_heads, positions, cache, neox, *norms) = _update(x, after, routing), rotation
-    x, residual = _norm(x, before, residual, gain, routing, update)
+    heads, kv_heads, positions, cache, neox, *norms = rotation
+    x, residual, update, owners = _norm(x, before, residual, gain, routing, after)
     normed, size, count = rotation.q_weight is not None, cache.shape[1], heads + 2 * kv_heads
     source, weight, parts = _source(x, after, may_multiply=not normed)
-    launch, units = plans.rope(weight, parts > 0, update.max_rank, size, neox, normed)
+    launch, units = plans.rope(weight, parts > 0, update.max_rank, owners, size, neox, normed)
     out, blocks = x.new_empty((x.shape[0], count * size)), count * cdiv(size // 2, launch.constants["PAIRS"])
     launch((x.shape[0], blocks), *source, *update[1:4], units, parts, out, heads, kv_heads, positions, cache, *norms)
     return out, residual
@@ -133,10 +137,9 @@ def swiglu(
     after: Linear,
     width: int,
 ) -> Pair:
-    update = _update(x, after, routing)
-    x, residual = _norm(x, before, residual, gain, routing, update)
+    x, residual, update, owners = _norm(x, before, residual, gain, routing, after)
     source, weight, parts = _source(x, after, may_multiply=True)
-    launch, units = plans.swiglu(weight, parts > 0, update.max_rank)
+    launch, units = plans.swiglu(weight, parts > 0, update.max_rank, owners)
     out = x.new_empty((x.shape[0], width))
     launch((x.shape[0], cdiv(width, launch.constants["PAIRS"])), *source, *update[1:4], units, parts, out, width)
     return out, residual

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from sglang_xpu.ops.core.launch import kernel
-from sglang_xpu.ops.fused.kernels.update import SPLITS, expand, load_factors, of_token, sum_parts
+from sglang_xpu.ops.fused.kernels.update import SPLITS, expand, load_factors, of_token, sum_parts, tail
 from sglang_xpu.ops.lora.kernels.pool import adapter
 from sglang_xpu.ops.lora.kernels.row_kernels import FIELDS
 
@@ -59,26 +59,37 @@ def fused_norm(
     SLICES: tl.constexpr,
     MAX_RANK: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OWNERS: tl.constexpr,
     RANKS: tl.constexpr,
     SPLIT_RANKS: tl.constexpr,
     A_ROWS: tl.constexpr,
 ) -> None:
     """stream = product + its update + residual, out = norm(stream), and next_low = a out.
 
-    A token's first program owns its whole row. Each of the others owns A_ROWS rows of a over one split of the row, and
-    works out that split of the stream again. It cannot know the norm's factor, which the first one leaves for later.
+    A token's first OWNERS programs share its row. If they are several, each reads only its share of b, and so none can
+    know the norm's factor. They take that of the stream without the update, and the kernel after the next product
+    corrects it. Some factor is needed here, to keep `out` within the range of float16.
+
+    Each of the other programs owns A_ROWS rows of a over one split of the row, and works out that split of the stream
+    again, with no factor.
     """
-    token, job = tl.program_id(0), tl.program_id(1) - 1
+    token, job = tl.program_id(0), tl.program_id(1) - OWNERS
     if job < 0:
-        column = tl.arange(0, COLUMNS)[None, :]
+        column = tl.program_id(1) * (COLUMNS // OWNERS) + tl.arange(0, COLUMNS // OWNERS)[None, :]
         gain = tl.load(weight + column, column < WIDTH, 0.0)
+        if OWNERS > 1:
+            whole = tl.arange(0, COLUMNS)[None, :]
+            rough = _stream(product, None, low, rows, residual, parts, whole, WIDTH, PARTS, MAX_RANK, RANKS)
         y = _stream(product, b, low, rows, residual, parts, column, WIDTH, PARTS, MAX_RANK, RANKS)
         tl.store(stream + token * WIDTH + column, y.to(stream.dtype.element_ty), column < WIDTH)
-        factor = tl.rsqrt(tl.sum(y * y) / WIDTH + eps)
+        term = tl.sum(y * y) / WIDTH + eps / OWNERS
+        factor = tl.rsqrt(tl.sum(rough * rough) / WIDTH + eps if OWNERS > 1 else term)
         y *= factor * (gain.to(tl.float32) + SHIFT)
         tl.store(out + token * WIDTH + column, y.to(out.dtype.element_ty), column < WIDTH)
         if a is not None:
-            tl.store(of_token(next_low, token, SLICES, MAX_RANK) + SPLITS * SLICES * MAX_RANK, factor)
+            terms, given = tail(next_low, token, SLICES, MAX_RANK)
+            tl.store(terms + tl.program_id(1), term)
+            tl.store(given, factor, tl.program_id(1) == 0)
     elif a is not None:
         slot, rank, _ = adapter(rows + token * FIELDS)
         if job // SPLITS * A_ROWS < SLICES * rank:

@@ -1,14 +1,14 @@
 """Rope and the gated activation, each of which works on pairs of a projection's outputs.
 
 With `codes`, a program multiplies x by its own rows of the weight. Without, x is someone's product, perhaps in parts.
-Either way it then adds the LoRA update.
+Either way it then adds the LoRA update, and corrects the factor of a norm that had several OWNERS.
 """
 
 import triton
 import triton.language as tl
 
 from sglang_xpu.ops.core.launch import kernel
-from sglang_xpu.ops.fused.kernels.update import SPLITS, expand, load_factors, of_token, sum_parts
+from sglang_xpu.ops.fused.kernels.update import expand, load_factors, of_token, sum_parts, tail
 from sglang_xpu.ops.lora.kernels.pool import adapter
 from sglang_xpu.ops.lora.kernels.row_kernels import FIELDS
 from sglang_xpu.ops.quant.kernels.row import row_product
@@ -39,14 +39,18 @@ def _projected(
     SLICES: tl.constexpr,
     MAX_RANK: tl.constexpr,
     RANKS: tl.constexpr,
+    OWNERS: tl.constexpr,
 ) -> tuple:
     """The two rows of outputs at `column` [2, pairs], for this program's token."""
     PAIRS: tl.constexpr = column.shape[1]
     token = tl.program_id(0)
     if b is not None:
         slot, rank, scale = adapter(rows + token * FIELDS)
+        terms, given = tail(low, token, SLICES, MAX_RANK)
         b, low, index = b + slot * outputs * MAX_RANK, of_token(low, token, SLICES, MAX_RANK), tl.arange(0, RANKS)
-        factor = tl.load(low + SPLITS * SLICES * MAX_RANK)
+        factor = tl.load(given)
+        if OWNERS > 1:
+            square = tl.load(terms + tl.arange(0, OWNERS))
         weights, lows = load_factors(b, low, column, inside, slices, index, rank, SLICES, MAX_RANK)
     if codes is None:
         total = sum_parts(x + token * outputs + column, inside, parts, tl.num_programs(0) * outputs, PARTS)
@@ -56,6 +60,9 @@ def _projected(
             x + token * inputs, codes, scales, zeros, order, bias, None, None, n, real, 1, outputs, units, inputs,
             CODE, GROUP, UNIT, 1, SPANS,
         ).reshape(2, PAIRS)  # fmt: skip
+    if OWNERS > 1:
+        true = tl.rsqrt(tl.sum(square))
+        total, factor = total * (true / factor), true
     if b is not None:
         total += scale * factor * expand(weights, lows, index, rank)
     return tl.split(total.T)
@@ -83,6 +90,7 @@ def fused_swiglu(
     PARTS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     RANKS: tl.constexpr,
+    OWNERS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
     """out [tokens, width] = silu(gate) * up. A program owns PAIRS of one token."""
@@ -90,7 +98,7 @@ def fused_swiglu(
     column, inside = half[:, None] * width + pair[None, :], tl.broadcast_to((pair < width)[None, :], (2, PAIRS))
     gate, up = _projected(
         x, codes, scales, zeros, order, bias, b, low, rows, units, parts, 2 * width, column, inside, half,
-        CODE, GROUP, UNIT, SPANS, PARTS, 2, MAX_RANK, RANKS,
+        CODE, GROUP, UNIT, SPANS, PARTS, 2, MAX_RANK, RANKS, OWNERS,
     )  # fmt: skip
     tl.store(
         out + tl.program_id(0) * width + pair, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), pair < width
@@ -125,6 +133,7 @@ def fused_rope(
     PARTS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     RANKS: tl.constexpr,
+    OWNERS: tl.constexpr,
     PAIRS: tl.constexpr,
     SIZE: tl.constexpr,
     NEOX: tl.constexpr,
@@ -144,7 +153,7 @@ def fused_rope(
     column, inside = head * SIZE + half[:, None] * APART + within[None, :], tl.broadcast_to(real[None, :], (2, PAIRS))
     first, second = _projected(
         x, codes, scales, zeros, order, bias, b, low, rows, units, parts, outputs, column, inside, kind + half * 0,
-        CODE, GROUP, UNIT, SPANS, PARTS, 3, MAX_RANK, RANKS,
+        CODE, GROUP, UNIT, SPANS, PARTS, 3, MAX_RANK, RANKS, OWNERS,
     )  # fmt: skip
     if q_weight is not None:
         factor = tl.where(kind < 2, tl.rsqrt(tl.sum(first * first + second * second) / SIZE + eps), 1.0)

@@ -13,7 +13,7 @@ from sglang_xpu.ops.fused.layout import MOST_TOKENS
 from sglang_xpu.ops.quant.kernels import plans as quant
 from sglang_xpu.ops.quant.layout import Format
 
-SPLITS = update.SPLITS.value
+SPLITS, TAIL = update.SPLITS.value, update.TAIL.value
 WARPS = (2, 4, 8, 16)
 
 # ELEMENTS is how much of a or b a program holds at a time.
@@ -80,7 +80,7 @@ def product(form: Format, columns: int, dtype: torch.dtype, tiled: bool, max_ran
 
 
 @planned
-def norm(width: int, shift: float, split: bool, slices: int, max_rank: int) -> tuple[Binding, int]:
+def norm(width: int, shift: float, split: bool, slices: int, max_rank: int, owners: int) -> tuple[Binding, int]:
     """Also the programs of each token. `slices` are the next layer's, or 0 if it is not adapted."""
     tiles, columns, ranks = NORM.pick(), max(next_power_of_2(width), SPLITS), next_power_of_2(max_rank)
     elements, a_elements = tiles["ELEMENTS"], tiles["A_ELEMENTS"]
@@ -92,12 +92,13 @@ def norm(width: int, shift: float, split: bool, slices: int, max_rank: int) -> t
         SLICES=slices,
         MAX_RANK=max_rank,
         COLUMNS=columns,
-        RANKS=min(max(elements // columns, 1), ranks),
+        OWNERS=owners,
+        RANKS=min(max(elements * owners // columns, 1), ranks),
         SPLIT_RANKS=min(max(a_elements * SPLITS // columns, 1), ranks),
         A_ROWS=a_rows,
         num_warps=tiles["lora_warps" if max_rank else "num_warps"],
     )
-    return launch, 1 + SPLITS * cdiv(slices * max_rank, a_rows)
+    return launch, owners + SPLITS * cdiv(slices * max_rank, a_rows)
 
 
 def _pairs(
@@ -115,16 +116,16 @@ def _pairs(
 
 
 @planned
-def swiglu(weight: tuple[Format, int] | None, split: bool, max_rank: int) -> tuple[Binding, int]:
+def swiglu(weight: tuple[Format, int] | None, split: bool, max_rank: int, owners: int) -> tuple[Binding, int]:
     """`weight` is the format and columns of a product that the launch computes too. It also gives that one's units."""
-    return _pairs(pairs.fused_swiglu, SWIGLU, weight, split, max_rank)
+    return _pairs(pairs.fused_swiglu, SWIGLU, weight, split, max_rank, OWNERS=owners)
 
 
 @planned
 def rope(
-    weight: tuple[Format, int] | None, split: bool, max_rank: int, size: int, neox: bool, normed: bool
+    weight: tuple[Format, int] | None, split: bool, max_rank: int, owners: int, size: int, neox: bool, normed: bool
 ) -> tuple[Binding, int]:
-    launch, units = _pairs(pairs.fused_rope, ROPE, weight, split, max_rank, SIZE=size, NEOX=neox)
+    launch, units = _pairs(pairs.fused_rope, ROPE, weight, split, max_rank, OWNERS=owners, SIZE=size, NEOX=neox)
     if normed or launch.constants["PAIRS"] > next_power_of_2(size // 2):
         launch = pairs.fused_rope.bind(**launch.constants | {"PAIRS": next_power_of_2(size // 2)}, **launch.options)
     return launch, units

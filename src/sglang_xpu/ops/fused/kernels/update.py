@@ -1,7 +1,8 @@
 """The two halves of a LoRA update, and the sum of a product's parts, for kernels whose main work is something else.
 
-`low` is a x in float32, as [tokens, SPLITS + 1, slices, max_rank]. It is the sum of the splits. Where x comes from a
-norm, the splits leave out the norm's factor, which is the first value of the last one.
+`low` is a x in float32. Each token has [SPLITS, slices, max_rank], of which it is the sum over the splits, and then a
+tail. Where x comes from a norm, the splits leave out the norm's factor. The tail then holds the factor that x was
+given, and what each program of the norm adds to the sum whose inverse root is the true one.
 """
 
 import triton
@@ -11,11 +12,19 @@ from sglang_xpu.ops.lora.kernels.pool import adapter
 from sglang_xpu.ops.lora.kernels.row_kernels import FIELDS
 
 SPLITS = tl.constexpr(8)
+TAIL = tl.constexpr(16)
 
 
 @triton.jit
 def of_token(low: tl.tensor, token: tl.tensor, SLICES: tl.constexpr, MAX_RANK: tl.constexpr) -> tl.tensor:
-    return low + token * ((SPLITS + 1) * SLICES * MAX_RANK)
+    return low + token * (SPLITS * SLICES * MAX_RANK + TAIL)
+
+
+@triton.jit
+def tail(low: tl.tensor, token: tl.tensor, SLICES: tl.constexpr, MAX_RANK: tl.constexpr) -> tuple:
+    """Where the terms of the sum are, and where the factor is."""
+    terms = of_token(low, token, SLICES, MAX_RANK) + SPLITS * SLICES * MAX_RANK
+    return terms, terms + SPLITS
 
 
 @triton.jit
