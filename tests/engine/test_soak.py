@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.engine.traffic import Mix, send
-from tests.harness import NO_FLAGS, ON_GPU, TOLERANCE, inside, models, moe_models, quantised, reference, serve
+from tests.harness import NO_FLAGS, ON_GPU, TOLERANCE, models, moe_models, quantised, reference, serve
 from tests.unit.adapters.samples import DAMAGED_FILES, REFUSED
 
 SLOTS = 4
@@ -116,13 +116,14 @@ def test_soak(build, count, mix, tmp_path):
     with serve(served, **POOL, **flags) as engine:
         for name, folder in folders.items():
             assert engine.load_lora_adapter(name, folder).success
-        [compiled] = engine.in_workers(inside.compiled)
+        allocated(engine)  # one short request, as the server sends to itself
+        warm = engine.since_launch()
         if ON_GPU:  # its libraries take their workspaces at first use
             engine.call(send, folders, bad, "warm-up", mix._replace(requests=100))
         before = allocated(engine)
         with engine.recording() as ran:
             events, answers, unanswered = engine.call(send, folders, bad, "soak", mix)
-        growth, [compiled_later] = allocated(engine) - before, engine.in_workers(inside.compiled)
+        growth, everything = allocated(engine) - before, engine.since_launch()
     errors, others = check(model, answers)
     seen = (others > TOLERANCE).float().mean()
     print(
@@ -132,6 +133,6 @@ def test_soak(build, count, mix, tmp_path):
     assert errors.max() < TOLERANCE
     assert seen > 0.95, "another adapter's answer would often pass"
     assert ran.replays and all(events[kind] for kind in ("aborts", "refusals", "unloads"))
-    assert bool(compiled) == ON_GPU and not compiled_later - compiled and not ran.variants
+    assert everything.others and not (everything.others | everything.variants) - (warm.others | warm.variants)
     # A leak of 512 bytes a request would show.
     assert growth < 512 * mix.requests

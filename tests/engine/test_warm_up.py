@@ -1,4 +1,7 @@
-"""Every variant of our kernels that the engine launches was self-checked, and was loaded before the first request."""
+"""Every variant of our kernels that the engine launches was self-checked, and was loaded before the first request.
+
+SGLang's own kernels need no variant beyond those of the first request, which the server sends to itself.
+"""
 
 import pytest
 import transformers
@@ -87,13 +90,15 @@ def test_no_length_or_batch_needs_a_kernel_that_was_not_checked(build, graphs):
     first, last = min(adapters), max(adapters)
     with serve(model, adapters=adapters, graphs=graphs, max_running_requests=72, **options) as engine:
 
-        def ask(names, length):
+        def ask(names, length, flush=True):
             prompts = [reference.prompt(length, seed) for seed in range(len(names))]
             engine.generate(input_ids=prompts, lora_path=names, sampling_params={"max_new_tokens": 2})
-            engine.flush_cache()
+            if flush:
+                engine.flush_cache()
 
         with engine.recording() as ran:
-            ask([None], 3)
+            ask([None], 3, flush=False)  # so that the next one's slots start at an odd place
+            warm = engine.since_launch().others
             for length in 1, 2, 16, 33, 130:
                 ask([last], length)
             ask([*adapters, None], 19)
@@ -102,3 +107,4 @@ def test_no_length_or_batch_needs_a_kernel_that_was_not_checked(build, graphs):
     assert {"lora_fused_row", "lora_expand_tile"} <= ran.kernels.keys()
     assert launched and launched <= checked, "\n".join(launched - checked)
     assert not ran.variants, "\n".join(ran.variants)
+    assert warm and ran.others <= warm, "\n".join(ran.others - warm)

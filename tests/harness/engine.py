@@ -33,6 +33,7 @@ class Ran:
     ops: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     replays: int = 0
     variants: set = dataclasses.field(default_factory=set)  # of our kernels, that Triton had not been asked for before
+    others: set = dataclasses.field(default_factory=set)  # the same of SGLang's own Triton kernels
 
 
 class Engine:
@@ -62,7 +63,7 @@ class Engine:
 
     def since_launch(self):
         counts = self.in_workers(inside.counts)[0]
-        return Ran(counts["kernels"], counts["ops"], counts["graphs"]["replays"], counts["variants"])
+        return Ran(counts["kernels"], counts["ops"], counts["graphs"]["replays"], counts["variants"], counts["others"])
 
     @contextlib.contextmanager
     def recording(self):
@@ -72,6 +73,7 @@ class Engine:
         after = self.since_launch()
         ran.kernels, ran.ops = after.kernels - before.kernels, after.ops - before.ops
         ran.replays, ran.variants = after.replays - before.replays, after.variants - before.variants
+        ran.others = after.others - before.others
 
     @contextlib.contextmanager
     def breaking(self, kernel):

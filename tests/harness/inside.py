@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import gc
 import multiprocessing
 import os
 import tempfile
@@ -21,7 +20,7 @@ _set_up = False
 _broken = None
 
 ran = {"kernels": collections.Counter(), "ops": collections.Counter(), "graphs": collections.Counter()}
-ran["variants"] = set()
+ran["variants"], ran["others"] = set(), set()
 _kept_open = []
 
 
@@ -50,6 +49,7 @@ def _work(setup, *args, **kwargs):
     from sglang.srt.managers import scheduler
 
     _count()
+    _note_other_kernels()
     scheduler.Scheduler.handle_rpc_request = _taking_functions(scheduler.Scheduler.handle_rpc_request)
     scheduler.run_scheduler_process(*args, **kwargs)
 
@@ -88,6 +88,20 @@ def _count():
     _kept_open[-1].__enter__()
     graph = device.module().CUDAGraph if rig.ON_GPU else device.module().XPUGraph
     graph.replay = counted(graph.replay, "graphs", "replays")
+
+
+def _note_other_kernels():
+    from triton.runtime import interpreter, jit
+
+    def run(kernel, *args, ask, **options):
+        compiled = ask(kernel, *args, **options)
+        if not kernel.fn.__module__.startswith("sglang_xpu"):
+            made_for = compiled.hash if rig.ON_GPU else [each[:3] for each in compiled._parameters]
+            ran["others"].add(f"{kernel.fn.__module__}.{kernel.fn.__name__} {made_for}")
+        return compiled
+
+    kind = jit.JITFunction if rig.ON_GPU else interpreter.InterpretedFunction
+    kind.run = functools.partialmethod(run, ask=kind.run)
 
 
 def _variant(binding, args):
@@ -159,15 +173,6 @@ def method(name, args, kwargs):
 
 def counts(scheduler):
     return ran
-
-
-def compiled(scheduler):
-    """How many variants Triton holds of each kernel, SGLang's and torch's too. The simulator compiles none."""
-    from triton.runtime.jit import JITFunction
-
-    gc.unfreeze()  # SGLang may leave the heap frozen after a capture, and `get_objects` leaves out what is frozen
-    functions = (each for each in gc.get_objects() if type(each) is JITFunction)
-    return +collections.Counter({str(each): sum(len(c[0]) for c in each.device_caches.values()) for each in functions})
 
 
 def specs(scheduler):

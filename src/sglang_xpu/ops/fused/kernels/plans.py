@@ -16,14 +16,15 @@ from sglang_xpu.ops.quant.layout import Format
 SPLITS, TAIL = update.SPLITS.value, update.TAIL.value
 WARPS = (2, 4, 8, 16)
 
-# ELEMENTS is how much of a or b a program holds at a time.
+# ELEMENTS is how much of a or b a program holds at a time. `shared_warps` is for a row that several programs share.
 NORM = Tiles(
     "fused:norm",
-    {"ELEMENTS": 16384, "A_ELEMENTS": 8192, "num_warps": 16, "lora_warps": 16},
+    {"ELEMENTS": 16384, "A_ELEMENTS": 8192, "num_warps": 16, "lora_warps": 16, "shared_warps": 16},
     space={"ELEMENTS": (8192, 16384, 32768, 65536), "A_ELEMENTS": (4096, 8192, 16384, 32768)}
-    | dict.fromkeys(("num_warps", "lora_warps"), (8, 16, 32)),
+    | dict.fromkeys(("num_warps", "lora_warps"), (8, 16, 32))
+    | {"shared_warps": (4, 8, 16, 32)},
     dg2={"A_ELEMENTS": 4096},
-    cuda={"ELEMENTS": 65536, "lora_warps": 8},
+    cuda={"ELEMENTS": 65536, "lora_warps": 8, "shared_warps": 4},
 )
 SHRINK = Tiles(
     "fused:shrink",
@@ -96,7 +97,7 @@ def norm(width: int, shift: float, split: bool, slices: int, max_rank: int, owne
         RANKS=min(max(elements * owners // columns, 1), ranks),
         SPLIT_RANKS=min(max(a_elements * SPLITS // columns, 1), ranks),
         A_ROWS=a_rows,
-        num_warps=tiles["lora_warps" if max_rank else "num_warps"],
+        num_warps=tiles["shared_warps" if owners > 1 else "lora_warps" if max_rank else "num_warps"],
     )
     return launch, owners + SPLITS * cdiv(slices * max_rank, a_rows)
 

@@ -1,0 +1,58 @@
+"""Gives each of those kernels one variant, which the server's warm-up request compiles."""
+
+from typing import Any
+
+from sglang_xpu.integration.core.seam import Seam, relies_on
+
+ROWS_PER_BLOCK = 4  # the most that SGLang gives the gated norm
+TRACKED_ROWS = 256  # more requests than a card holds states for
+UNTIL = "SGLang compiles every variant before it serves."
+
+_OPS = "sglang.kernels.ops"
+_NORM, _TRACK = f"{_OPS}.attention.fla.layernorm_gated", f"{_OPS}.mamba.mamba_state_scatter_triton"
+
+
+def _unspecialised(target: str, *names: str) -> Seam:
+    """In these arguments, or else in all. It is changed in place, as SGLang's modules have imported it by name."""
+
+    def declare_again(kernel: Any) -> None:
+        kernel.__init__(kernel.fn, do_not_specialize=names or kernel.arg_names)
+
+    reason = "Triton would compile it again when a size or an address is 1 or a multiple of 16, or ceases to be."
+    return Seam(target, None, "register", reason, UNTIL, declare_again)
+
+
+def _widen(kernel: Any) -> None:
+    at = kernel.arg_names.index("BS_POW2")  # a bound on the batch, past which the kernel masks
+
+    def run(*args: Any, **options: Any) -> Any:
+        return type(kernel).run(kernel, *args[:at], max(args[at], TRACKED_ROWS), *args[at + 1 :], **options)
+
+    kernel.run = run
+
+
+SEAMS = (
+    _unspecialised(f"{_OPS}.memory.common.write_req_to_token_pool_triton"),
+    _unspecialised(f"{_OPS}.attention.position.compute_position_kernel"),
+    _unspecialised(f"{_NORM}._layer_norm_fwd_1pass_kernel", "M"),
+    _unspecialised("sglang.srt.layers.qk_norm._fused_qk_gemma_rmsnorm_kernel", "k_rows"),
+    _unspecialised("sglang.srt.layers.qk_norm._fused_qk_gemma_rmsnorm_gate_kernel", "k_rows"),
+    Seam(
+        f"{_NORM}.calc_rows_per_block",
+        "M, device",
+        "replace",
+        reason="Each number of rows in a block is a variant of the gated norm.",
+        until=UNTIL,
+        hook=lambda M, device: ROWS_PER_BLOCK,
+    ),
+    Seam(
+        f"{_TRACK}.track_mamba_state_if_needed_kernel",
+        None,
+        "register",
+        reason="It has a variant for each power of two of the batch's size.",
+        until=UNTIL,
+        hook=_widen,
+        body="75d373a97a",
+    ),
+    relies_on(f"{_TRACK}._launch_track_mamba_states", None, "It passes that bound by position.", body="86299b54e1"),
+)
