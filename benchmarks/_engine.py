@@ -1,34 +1,25 @@
-"""An engine in a process of its own, which may take the plugin from another checkout. It imports none of the plugin."""
+"""An engine in a process of its own, with variables of its own. It imports none of the plugin."""
 
 import json
 import os
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 
 class Engine:
-    """Creating one starts it, and returns at once. Without options, it imports SGLang and waits to be sent them."""
+    """Creating one starts it, and returns at once."""
 
-    def __init__(self, options=None, checkout=None, **variables):
-        environment = os.environ | variables
-        if checkout:
-            here, path = str(Path(__file__).parents[1]), environment["PYTHONPATH"]
-            environment["PYTHONPATH"] = path.replace(f"{here}/", f"{checkout}/")
-        command = [sys.executable, "-P", __file__]
-        self.process = subprocess.Popen(
-            command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
-        if options:
-            self.submit(**options)
+    def __init__(self, options, **variables):
+        command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
+        self.process = subprocess.Popen(command, env=os.environ | variables, stdin=pipe, stdout=pipe, text=True)
+        self.submit(**options)
 
     def submit(self, **request):
         """Queues `generate(**request)`."""
         print(json.dumps(request), file=self.process.stdin, flush=True)
 
     def answer(self):
-        """The oldest request's seconds, how many of its rows ended well, and the engine's memory."""
+        """How many of the oldest request's rows ended well, and the engine's memory."""
         return json.loads(self.process.stdout.readline())
 
     def stop(self):
@@ -43,11 +34,9 @@ def serve():
     with Engine(**json.loads(input())) as engine:
         memory = engine.get_server_info()["internal_states"][0]["memory_usage"]
         for line in sys.stdin:
-            request, start = json.loads(line), time.perf_counter()
-            rows = engine.generate(**request)
-            seconds = time.perf_counter() - start
+            rows = engine.generate(**json.loads(line))
             whole = sum(row["meta_info"]["finish_reason"]["type"] == "length" for row in rows)
-            print(json.dumps({"seconds": seconds, "whole": whole, "memory": memory}), file=answers, flush=True)
+            print(json.dumps({"whole": whole, "memory": memory}), file=answers, flush=True)
 
 
 if __name__ == "__main__":

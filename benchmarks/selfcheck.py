@@ -6,6 +6,8 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 
+import torch._dynamo  # noqa: F401 (a worker has it already, and the first op on the meta device would import it)
+
 from benchmarks import _results
 from sglang_xpu import device, ops
 from sglang_xpu.bench import spread

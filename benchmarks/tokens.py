@@ -29,14 +29,14 @@ def as_gptq(model):
     return str(folder)
 
 
-def ours(name, model):
-    return [Setup(f"{name}, int4", str(model), INT4, adapters) for adapters in (0, 4)]
+def ours(name, model, weights="int4"):
+    return [Setup(f"{name}, {weights}", str(model), INT4 if weights == "int4" else {}, count) for count in (0, 4)]
 
 
 def llama(folder, layers):
     name, model = shapes.LLAMA_8B.name, checkpoints.write_model(folder, shapes.LLAMA_8B, layers or 32, CONTEXT)
     marlin = Setup(f"{name}, Marlin and SGLang's attention", as_gptq(model), providers=THEIRS)
-    return [*ours(name, model), marlin, Setup(f"{name}, 16 bits", str(model))]
+    return [*ours(name, model), marlin, *ours(name, model, "16 bits")]
 
 
 def moe(folder, layers):

@@ -25,6 +25,6 @@ export HF_HUB_OFFLINE=1 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCK
 if (($#)); then exec "$@"; fi
 python3 -m pytest --full -n 8 tests/unit/ops tests/engine --ignore tests/engine/diffusion
 for benchmark in benchmarks/[a-z]*.py; do
-  [[ $benchmark == */whole_token.py ]] || python3 -m "benchmarks.$(basename "$benchmark" .py)"  # that one needs a peer
+  python3 -m "benchmarks.$(basename "$benchmark" .py)"
 done
 python3 -m sglang_xpu bench --graphs --json > benchmarks/results/ops.json

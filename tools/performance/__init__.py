@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tools import marks
 from tools.performance import (
+    a_series,
     attention,
     cards,
     diffusion,
@@ -17,7 +18,7 @@ from tools.performance import (
     quant,
     sampling,
     start,
-    whole_token,
+    tokens,
 )
 
 ROOT = Path(__file__).parents[2]
@@ -25,10 +26,10 @@ ROOT = Path(__file__).parents[2]
 
 def pages() -> dict[Path, str]:
     """What each file should hold."""
-    parts = whole_token, attention, quant, lora, moe, gdn, diffusion, ops, start
+    parts = tokens, attention, quant, lora, moe, gdn, a_series, diffusion, ops, start
     every = {name: text for part in parts for name, text in part.blocks().items()}
     blocks = {
-        ROOT / "README.md": {"tokens": whole_token.headline(), "headline": lora.headline()},
+        ROOT / "README.md": {"tokens": tokens.headline(), "headline": lora.headline()},
         ROOT / "docs/performance.md": every,
     }
     blocks[ROOT / "docs/sampling.md"] = sampling.blocks()
@@ -37,4 +38,4 @@ def pages() -> dict[Path, str]:
     blocks[ROOT / "docs/cards.md"] = cards.blocks()
     blocks[ROOT / "docs/models.md"] = models.blocks()
     text = {page: marks.filled(page.read_text(), own) for page, own in blocks.items()}
-    return text | {ROOT / "docs/lora-cost.svg": lora.plot()}
+    return text | {ROOT / "docs/lora-cost.svg": lora.plot(), ROOT / "docs/token-time.svg": tokens.plot()}

@@ -1,11 +1,13 @@
 """Dense LoRA in the real engine."""
 
+import itertools
 from collections.abc import Sequence
 
 from sglang_xpu import ops
 from sglang_xpu.bench import tables
 from sglang_xpu.ops.core.spec import LLAMA_8B, of_kind
 from sglang_xpu.ops.lora.spec import LoraLinear
+from tools.performance import bars
 from tools.performance.results import Row, read
 
 LAYERS, ADAPTERS, REQUESTS, PROMPT = 32, 4, 8, 512  # of workload A
@@ -43,7 +45,7 @@ def _summary() -> str:
 
     def line(title: str, workload: str) -> list[str]:
         cost = _costs(results["rows"], title, workload)
-        peers = (min(some, key=cost.__getitem__) for some in (ON_XPU, (*ON_XPU, "triton_v2")))
+        peers = (min(cost.keys() & some, key=cost.__getitem__) for some in (ON_XPU, (*ON_XPU, "triton_v2")))
         limit = f"{_floor(title, results['bytes_per_second']):.2f}" if workload == "A" else ""
         return [title, workload, f"{cost['xpu']:.2f}", *(f"{cost[peer]:.2f} (`{peer}`)" for peer in peers), limit]
 
@@ -55,7 +57,8 @@ def _summary() -> str:
         "SGLang's best",
         "The hardware's limit",
     ]
-    return tables.table(head, (line(title, workload) for title in MEASURES for workload in "AB"))
+    shown = ((title, workload) for title in MEASURES for workload in "ABC" if _costs(results["rows"], title, workload))
+    return tables.table(head, itertools.starmap(line, shown))
 
 
 def _matrix() -> str:
@@ -74,9 +77,8 @@ def blocks() -> dict[str, str]:
 
 
 def headline() -> str:
-    """Not in graphs, where the H100 used a second stream that an Intel card does not."""
-    rows, titles = read("lora_serving")["rows"], [title for title, (mode, _) in MEASURES.items() if mode != "graph"]
-    lines = ([title, *(_beside_best(rows, title, workload, ON_XPU) for workload in "AB")] for title in titles)
+    rows = read("lora_serving")["rows"]
+    lines = ([title, *(_beside_best(rows, title, workload, ON_XPU) for workload in "AB")] for title in MEASURES)
     return tables.table(["Time that LoRA adds", "512 tokens in, 64 out", "1,024 in, 128 out"], lines)
 
 
@@ -84,14 +86,12 @@ def plot() -> str:
     rows, marks = read("lora_serving")["rows"], []
     for panel, title in enumerate(MEASURES):
         cost, left = _costs(rows, title, "A"), 10 + 280 * panel
-        marks.append(f'<text x="{left}" y="20" font-weight="bold">{title}: ms added</text>')
+        marks.append(bars.text(left, 7, f"{title}: ms added", ' font-weight="bold"'))
         for line, backend in enumerate(sorted(cost, key=cost.__getitem__)):
-            top, width = 32 + 24 * line, 140 * cost[backend] / max(cost.values())
-            colour = "#0068b5" if backend == "xpu" else "#aaa"
+            top, width = 32 + bars.LINE * line, 140 * cost[backend] / max(cost.values())
             marks += [
-                f'<text x="{left}" y="{top + 13}">{backend}</text>',
-                f'<rect x="{left + 66}" y="{top}" width="{width:.0f}" height="18" fill="{colour}"/>',
-                f'<text x="{left + 71 + width:.0f}" y="{top + 13}">{cost[backend]:.2f}</text>',
+                bars.text(left, top, backend),
+                bars.bar(left + 66, top, width, bars.COLOURS[0] if backend == "xpu" else "#aaa"),
+                bars.text(left + 71 + width, top, f"{cost[backend]:.2f}"),
             ]
-    head = '<svg xmlns="http://www.w3.org/2000/svg" width="840" height="136" font-family="sans-serif" font-size="13">'
-    return "\n".join([head, '<rect width="840" height="136" fill="white"/>', *marks, "</svg>\n"])
+    return bars.picture(136, marks)

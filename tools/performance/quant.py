@@ -3,7 +3,7 @@
 import collections
 
 from sglang_xpu.bench.tables import table
-from tools.performance.results import Row, figure, measured, read
+from tools.performance.results import Row, figure, measured, read, summed
 
 MARLIN, TRITON = "sglang marlin", "sglang triton"
 NAMES = {"int4/128": "int4", "fp8": "fp8 by channel", "fp8/128": "fp8 in blocks", "int8": "int8", "plain": "16 bits"}
@@ -17,21 +17,11 @@ def _line(row: Row, size: int, *peers: str) -> list[str]:
     return [*cells, f"{row['floor'] / times['ours']:.0%}"]
 
 
-def _summed(rows: list[Row]) -> Row:
-    """The ranges add up as the times do."""
-    times = {name: sum(row["graph"][name] for row in rows) for name in rows[0]["graph"]}
-    found = rows[0] | {"graph": times, "floor": sum(row["floor"] for row in rows)}
-    if "spread" in found:
-        ranges = {name: sum(row["graph"][name] * row["spread"]["graph"][name] for row in rows) for name in times}
-        found["spread"] = {"graph": {name: ranges[name] / times[name] for name in times}}
-    return found
-
-
 def _products() -> str:
     layers = collections.defaultdict(list)
     for row in read("quant")["rows"]:
         layers[row["case"], row["rows"]].append(row)
-    lines = (_line(_summed(products), rows, MARLIN, "16 bits") for (_, rows), products in layers.items())
+    lines = (_line(summed(products), rows, MARLIN, "16 bits") for (_, rows), products in layers.items())
     peers = "Marlin, µs", "Our time over Marlin's", "16 bits, µs", "Our time over 16 bits'"
     return table(["Format", "Rows", "Ours, µs", *peers, "Share of the hardware's limit"], lines)
 

@@ -30,6 +30,16 @@ def measured(row: Row, *keys: str) -> str:
     return figure(value) + spread.shown(None if share == {} else share)
 
 
+def summed(rows: list[Row]) -> Row:
+    """Rows of `bench`, as if they ran one after another. The ranges add up as the times do."""
+    found = rows[0] | {"floor": sum(row["floor"] for row in rows), "spread": {}}
+    for mode, spreads in rows[0]["spread"].items():
+        times = found[mode] = {name: sum(row[mode][name] for row in rows) for name in spreads}
+        ranges = {name: sum(row[mode][name] * row["spread"][mode][name] for row in rows) for name in times}
+        found["spread"][mode] = {name: ranges[name] / times[name] for name in times}
+    return found
+
+
 def _is_sglang_s(name: str) -> bool:
     """`bench` labels every peer so, and one of them is torch's."""
     return name.startswith("sglang") and name != FLASH

@@ -1,0 +1,73 @@
+"""A whole token."""
+
+import collections
+from collections.abc import Iterator
+
+from sglang_xpu.bench import tables
+from tools.performance import bars
+from tools.performance.results import FOLDER, Row, figure, read
+
+OURS, UNQUANTISED = "int4", "16 bits"  # how the label of a setup ends; the others are peers
+# What the plot calls a kernel, by how its name starts. The first match counts.
+PARTS = {
+    "Quantised products": ("quant_", "fused_row", "fused_tile"),
+    "Experts": ("expert_", "choose_experts", "sum_choices", "group_pairs", "count_pairs", "place_pairs"),
+    "Attention": ("paged_",),
+    "Gated delta net": ("gdn_", "conv_"),
+    "Norms, rope and LoRA": ("fused_", "rms_norm", "norm_rotate", "rotate_", "gated_activation", "lora_"),
+    "Sampling": ("sampling_",),
+    "torch, with lm_head": ("",),
+}
+GAPS = "Between kernels"
+MULTIPLY = ("fused_rope", "fused_swiglu")  # these also compute their product, unless a tile kernel does
+
+
+def _rows() -> dict[tuple[str, str, int, int, int], Row]:
+    """By model, launch, adapters, requests and context."""
+    rows = (row for file in sorted(FOLDER.glob("tokens_*.json")) for row in read(file.stem)["rows"])
+    return {(*r["setup"].split(", ", 1), r["adapters"], r["requests"], r["context"]): r for r in rows}
+
+
+def _rate(row: Row | None) -> str:
+    return f"{row['requests'] * 1e3 / row['token_ms']:,.0f}" if row else ""
+
+
+def headline() -> str:
+    rows = _rows()
+    columns = {"One request": (0, 1, 1024), "With an adapter": (4, 1, 1024), "At 16,384 tokens": (0, 1, 16384)}
+    columns["Eight requests, four adapters"] = 4, 8, 1024
+    shown = dict.fromkeys(key[:2] for key in rows if key[1] in (OURS, UNQUANTISED))
+    lines = ([", ".join(key), *(_rate(rows.get((*key, *load))) for load in columns.values())] for key in shown)
+    return tables.table(["Tokens a second", *columns], lines)
+
+
+def _ratios() -> Iterator[list[str]]:
+    rows = _rows()
+    loads = sorted({key[3:] for key in rows}, key=lambda load: load[::-1])
+    for model, launch, adapters in dict.fromkeys(key[:3] for key in rows if key[1:3] != (OURS, 0)):
+        pairs = ((rows.get((model, launch, adapters, *load)), rows.get((model, OURS, 0, *load))) for load in loads)
+        cells = [figure(other["token_ms"] / ours["token_ms"]) if other and ours else "" for other, ours in pairs]
+        yield [model, f"{launch}, with adapters" if adapters else launch, *cells]
+
+
+def blocks() -> dict[str, str]:
+    loads = sorted({key[3:] for key in _rows()}, key=lambda load: load[::-1])
+    head = ["Model", "Launch", *("{} x {:,}".format(*load) for load in loads)]
+    return {"token_ratios": tables.table(head, _ratios()), "tokens": tables.tokens([*_rows().values()])}
+
+
+def _parts(row: Row) -> dict[str, float]:
+    found: dict[str, float] = collections.defaultdict(float)
+    for name, (_, microseconds) in row["kernels"].items():
+        name = "quant_" if name in MULTIPLY and "fused_tile" not in row["kernels"] else name
+        found[next(part for part, starts in PARTS.items() if name.startswith(starts))] += microseconds / 1e3
+    return found | {GAPS: max(row["token_ms"] - sum(found.values()), 0)}
+
+
+def plot() -> str:
+    shown = {
+        f"{model}, {requests} x {context:,}{', adapters' if adapters else ''}": _parts(row)
+        for (model, launch, adapters, requests, context), row in _rows().items()
+        if launch == OURS and requests <= 8 and context == 1024 and row["kernels"]
+    }
+    return bars.stacked(shown, [*PARTS, GAPS], "ms")
