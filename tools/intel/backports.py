@@ -1,12 +1,16 @@
-"""What users' Triton (3.6 or later) accepts and Intel's 3.3 does not. Only worker.py imports this.
+"""What users' Triton (3.6 or later) does and Intel's 3.3 does not. Only worker.py imports this.
 
 Tensor descriptors are spelled as block pointers, which is how Intel's 3.6 lowers them. Here a descriptor must be used
 in the function that makes it, and is padded with zeros.
 """
 
 import ast
+import re
+from pathlib import Path
 
 import triton.language as tl
+from triton._C.libtriton import ir
+from triton.backends import backends
 from triton.compiler.code_generator import CodeGenerator
 from triton.language import core, semantic
 
@@ -56,8 +60,22 @@ def visit_boolean(generator, node):
     return operand if result is None else result
 
 
+def with_barriers(module):
+    """3.3 takes a change of layout within a warp to need no shared memory, and then makes it there all the same.
+
+    Right after a reduction, it overwrites results that other warps have yet to read. Later versions shuffle instead.
+    """
+    after_reduction = r"(?m)^( +\}\) : .*\n)( +%\w+ = ttg\.convert_layout.*\n)"
+    Path("barriers.ttgir").write_text(re.sub(after_reduction, r"\1gpu.barrier\n\2gpu.barrier\n", str(module)))
+    mended = ir.parse_mlir_module("barriers.ttgir", module.context)
+    mended.context = module.context
+    return mended
+
+
 def install():
-    plain_permute = semantic.permute
+    plain_permute, backend = semantic.permute, backends["intel"].compiler
+    lower = backend.make_llir
+    backend.make_llir = staticmethod(lambda module, *rest: lower(with_barriers(module), *rest))
 
     def permute(tile, dims, builder):
         # Later versions fold `.T` into the load. This reads again, so a store in between would be seen.
@@ -66,4 +84,6 @@ def install():
         return plain_permute(tile, dims, builder)
 
     tl.make_tensor_descriptor, semantic.permute = make_tensor_descriptor, permute
+    same = core.dtype.__eq__  # false for any constexpr, though it hold that very type
+    core.dtype.__eq__ = lambda kind, other: same(kind, core._constexpr_to_value(other))
     CodeGenerator.visit_BoolOp = visit_boolean

@@ -16,6 +16,7 @@ from tools.intel.variant import Variant
 # No matrix units and no block loads, so Triton lowers both to ordinary arithmetic and loads.
 FEATURES = {"sub_group_sizes": [16, 32], "has_fp64": True, "has_bfloat16_conversions": False}
 
+_CRASHING_PASS = "sycl-kernel-reduce-cross-barrier-values"  # An optimisation, which some of the fused kernels crash.
 _SCALARS = {"i1": "i1", "u1": "u1", "i32": "i4", "u32": "u4", "i64": "i8", "u64": "u8", "fp32": "f4"}  # To NumPy's.
 _OP_EXTENSION, _OP_EXECUTION_MODE, _OP_CAPABILITY = 10, 16, 17
 _KERNEL_ATTRIBUTES_CAPABILITY, _MAX_WORKGROUP_SIZE_MODE = 5892, 5893
@@ -28,6 +29,7 @@ class Runtime:
         prefix = toolchain.opencl_prefix()
         sys.path.append(sysconfig.get_path("platlib", vars={"platbase": prefix}))
         os.environ["OCL_ICD_VENDORS"] = str(prefix / "lib/libintelocl.so")  # The wheel's own .icd names a missing path.
+        os.environ["CL_CONFIG_LLVM_OPTIONS"] = f"-opt-disable={_CRASHING_PASS} -opt-bisect-verbose=false"
         import pyopencl
 
         warnings.simplefilter("ignore", pyopencl.CompilerWarning)
