@@ -116,7 +116,7 @@ def test_any_broken_kernel_fails_the_comparison(llama):
     assert len(ran.kernels) >= 5
     for seed, kernel in enumerate(ran.kernels, start=21):
         with llama.breaking(kernel):
-            assert compare(seed).error > TOLERANCE, kernel
+            assert not compare(seed).error < TOLERANCE, kernel  # it may be NaN
 
 
 @pytest.mark.full

@@ -42,10 +42,11 @@ def _wrong_at_our_tiles():
     plain = InterpretedFunction.run
 
     def run(kernel, *args, grid, warmup, **kwargs):
-        plain(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        compiled = plain(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         for name, output, warps in ("_fwd_kernel", 3, 16), ("fused_moe_kernel", 5, 8):
             if kernel.fn.__name__ == name and kwargs.get("num_warps") == warps:
                 args[output].zero_()
+        return compiled
 
     InterpretedFunction.run = run
 

@@ -57,9 +57,11 @@ def _seams(seams: list[dict[str, Any]], everything: bool) -> Iterator[str]:
     features: dict[str, list[dict[str, Any]]] = {}
     for seam in seams:
         features.setdefault(seam["feature"], []).append(seam)
-    counts = {name: f"{sum(s['state'] == 'applied' for s in own)}/{len(own)}" for name, own in features.items()}
+    applied = {name: sum(seam["state"] == "applied" for seam in own) for name, own in features.items()}
+    counts = {name: f"{applied[name]}/{len(own)}" for name, own in features.items()}
     if not everything:
-        yield from _wrapped(" ".join(f"{name}={count}" for name, count in counts.items()))
+        whole = {name: str(len(own)) for name, own in features.items() if applied[name] == len(own)}
+        yield from _wrapped(" ".join(f"{name}={count}" for name, count in (counts | whole).items()))
     for name, own in features.items():
         if listed := [seam for seam in own if everything or seam["problem"]]:
             yield f"  {name}: {counts[name]}"

@@ -44,6 +44,7 @@ SEAMS = (
         reason="Each number of rows in a block is a variant of the gated norm.",
         until=UNTIL,
         hook=lambda M, device: ROWS_PER_BLOCK,
+        body="780f49976d",
     ),
     Seam(
         f"{_TRACK}.track_mamba_state_if_needed_kernel",
