@@ -1,13 +1,15 @@
 """Default memory settings on a GPU that is held to 12 and to 24 GiB, under a full load: python -m benchmarks.memory"""
 
 import itertools
+import os
 import random
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from benchmarks import _results
-from benchmarks._engine import Engine
 from sglang_xpu.bench import checkpoints, shapes
+from sglang_xpu.integration.core.remote_engine import RemoteEngine
 
 # The card's GiB, how many layers of Llama-3.1-8B's shape it serves, their format, and the longest prompt.
 SETUPS = (12, 12, None, 16000), (24, 32, None, 16000), (12, 32, "int4", 24576)
@@ -24,7 +26,19 @@ def start(folder, card, layers, quantization):
         "log_level": "info",
         "quantization": quantization,
     }
-    return Engine(options | {"cuda_graph_backend_prefill": "disabled"}, RIG_MEMORY_GIB=str(card))  # as on an XPU
+    with mock.patch.dict(os.environ, RIG_MEMORY_GIB=str(card)):
+        engine = RemoteEngine(f"{layers} layers in {card} GiB")
+    engine.start(**options, cuda_graph_backend_prefill="disabled")  # as on an XPU
+    engine.call(usage)
+    return engine
+
+
+def usage(engine):
+    return engine.get_server_info()["internal_states"][0]["memory_usage"]
+
+
+def answered(engine, request):
+    return sum(row["meta_info"]["finish_reason"]["type"] == "length" for row in engine.generate(**request))
 
 
 def loads(longest):
@@ -47,13 +61,13 @@ def rows(folder):
     requests = [list(loads(longest)) for *_, longest in SETUPS]
     for turn in zip(*requests, strict=True):
         for engine, request in zip(engines, turn, strict=True):
-            engine.submit(**request)
+            engine.call(answered, request)
     for (card, layers, quantization, longest), engine, sent in zip(SETUPS, engines, requests, strict=True):
-        answers = [engine.answer() for _ in sent]
+        memory, whole = engine.answer(), sum(engine.answer() for _ in sent)
         engine.stop()
         setup = {"card_gib": card, "layers": layers, "format": quantization or "16 bits", "longest": longest}
-        counts = {"sent": sum(len(each["input_ids"]) for each in sent), "answered": sum(a["whole"] for a in answers)}
-        yield setup | {name: answers[0]["memory"][name] for name in ("weight", "kvcache", "token_capacity")} | counts
+        counts = {"sent": sum(len(each["input_ids"]) for each in sent), "answered": whole}
+        yield setup | {name: memory[name] for name in ("weight", "kvcache", "token_capacity")} | counts
 
 
 if __name__ == "__main__":
