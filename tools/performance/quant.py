@@ -1,7 +1,5 @@
 """Products with quantised weights, and the experts."""
 
-import collections
-
 from sglang_xpu.bench.tables import table
 from tools.performance.results import Row, figure, measured, read, summed
 
@@ -18,10 +16,7 @@ def _line(row: Row, size: int, *peers: str) -> list[str]:
 
 
 def _products() -> str:
-    layers = collections.defaultdict(list)
-    for row in read("quant")["rows"]:
-        layers[row["case"], row["rows"]].append(row)
-    lines = (_line(summed(products), rows, MARLIN, "16 bits") for (_, rows), products in layers.items())
+    lines = (_line(row, row["rows"], MARLIN, "16 bits") for row in summed(read("quant")["rows"], "case", "rows"))
     peers = "Marlin, µs", "Our time over Marlin's", "16 bits, µs", "Our time over 16 bits'"
     return table(["Format", "Rows", "Ours, µs", *peers, "Share of the hardware's limit"], lines)
 

@@ -1,5 +1,6 @@
 """The committed results, and how their numbers are written."""
 
+import collections
 import json
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,15 @@ def measured(row: Row, *keys: str) -> str:
     return figure(value) + spread.shown(None if share == {} else share)
 
 
-def summed(rows: list[Row]) -> Row:
+def summed(rows: list[Row], *keys: str) -> list[Row]:
+    """One row for all those that agree in these keys."""
+    groups = collections.defaultdict(list)
+    for row in rows:
+        groups[tuple(row[key] for key in keys)].append(row)
+    return [_sum(group) for group in groups.values()]
+
+
+def _sum(rows: list[Row]) -> Row:
     """Rows of `bench`, as if they ran one after another. The ranges add up as the times do."""
     found = rows[0] | {"floor": sum(row["floor"] for row in rows), "spread": {}}
     for mode, spreads in rows[0]["spread"].items():

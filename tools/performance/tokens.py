@@ -1,7 +1,6 @@
 """A whole token."""
 
 import collections
-from collections.abc import Iterator
 
 from sglang_xpu.bench import tables
 from tools.performance import bars
@@ -41,19 +40,18 @@ def headline() -> str:
     return tables.table(["Tokens a second", *columns], lines)
 
 
-def _ratios() -> Iterator[list[str]]:
-    rows = _rows()
+def _ratios() -> str:
+    rows, lines = _rows(), []
     loads = sorted({key[3:] for key in rows}, key=lambda load: load[::-1])
     for model, launch, adapters in dict.fromkeys(key[:3] for key in rows if key[1:3] != (OURS, 0)):
         pairs = ((rows.get((model, launch, adapters, *load)), rows.get((model, OURS, 0, *load))) for load in loads)
         cells = [figure(other["token_ms"] / ours["token_ms"]) if other and ours else "" for other, ours in pairs]
-        yield [model, f"{launch}, with adapters" if adapters else launch, *cells]
+        lines.append([model, f"{launch}, with adapters" if adapters else launch, *cells])
+    return tables.table(["Model", "Launch", *("{} x {:,}".format(*load) for load in loads)], lines)
 
 
 def blocks() -> dict[str, str]:
-    loads = sorted({key[3:] for key in _rows()}, key=lambda load: load[::-1])
-    head = ["Model", "Launch", *("{} x {:,}".format(*load) for load in loads)]
-    return {"token_ratios": tables.table(head, _ratios()), "tokens": tables.tokens([*_rows().values()])}
+    return {"token_ratios": _ratios(), "tokens": tables.tokens([*_rows().values()])}
 
 
 def _parts(row: Row) -> dict[str, float]:
