@@ -56,6 +56,9 @@ def _binder(kernel: Any) -> tuple[Any, set[str]]:
         jit.KernelParam(index, item, *(index in listed or item.name in listed for listed in exempt))
         for index, item in enumerate(signature.parameters.values())
     ]
+    for item in parameters:
+        if item.is_constexpr and (item.do_not_specialize or item.do_not_specialize_on_alignment):
+            raise triton.TritonError(f"Triton's compiler refuses a constexpr in do_not_specialize: `{item.name}`.")
     binder = jit.create_function_from_signature(signature, parameters, BaseBackend)
     return binder, {item.name for item in parameters if item.is_constexpr}
 

@@ -57,6 +57,13 @@ def test_a_call_that_does_not_fit_the_compiled_kernel_raises(name, change, messa
         relaunch(**{name: change})
 
 
+@pytest.mark.parametrize("option", ["do_not_specialize", "do_not_specialize_on_alignment"])
+def test_a_constexpr_cannot_be_left_unspecialised(option):
+    x = torch.zeros(64, device="xpu")
+    with pytest.raises(triton.TritonError, match="do_not_specialize: `BLOCK`"):
+        triton.jit(pick.fn, **{option: ["BLOCK"]})[(1,)](x, x, 1, 1, 16, BLOCK=4)
+
+
 @triton.jit
 def follow(table, out):
     tl.store(out, tl.load(tl.load(table).to(tl.pointer_type(tl.float32))))

@@ -13,10 +13,11 @@ _NORM, _TRACK = f"{_OPS}.attention.fla.layernorm_gated", f"{_OPS}.mamba.mamba_st
 
 
 def _unspecialised(target: str, *names: str) -> Seam:
-    """In these arguments, or else in all. It is changed in place, as SGLang's modules have imported it by name."""
+    """In these arguments, or in all but its constexprs. In place, as SGLang's modules have imported it by name."""
 
     def declare_again(kernel: Any) -> None:
-        kernel.__init__(kernel.fn, do_not_specialize=names or kernel.arg_names)
+        variables = [name for name in kernel.arg_names if "constexpr" not in str(kernel.fn.__annotations__.get(name))]
+        kernel.__init__(kernel.fn, do_not_specialize=names or variables)
 
     reason = "Triton would compile it again when a size or an address is 1 or a multiple of 16, or ceases to be."
     return Seam(target, None, "register", reason, UNTIL, declare_again)
