@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ OVERLAP = "overlap"  # the one value that changes no launch, only its stream
 
 
 class Step(NamedTuple):
-    """A value to try in a table; with no table, the op's providers."""
+    """A value to try in a table, which the op's whole family may read; with no table, the op's providers."""
 
     op: Op
     table: str = ""
@@ -34,10 +34,17 @@ class Step(NamedTuple):
         return f"{self.table} {self.name}={self.value}" if self.table else f"{self.op.name} providers"
 
 
+class _Call(NamedTuple):
+    op: Op
+    case: Case
+    launches: tuple[Any, ...]  # under the tiles that have been kept
+
+
 class Tuner:
     def __init__(self, specs: Specs, file: Path, clock: timing.Clock = timing.seconds) -> None:
         self.specs, self.file, self.clock = specs, file, clock
         self.tuning = tuned.read(file)
+        self._used = {name: op for name, op in ops.declared().items() if op.timed_cases(specs)}
         self._times: dict[tuple[Any, ...], float] = {}
         self._right: set[tuple[Any, ...]] = set()
 
@@ -46,7 +53,7 @@ class Tuner:
 
         The other tables take turns, so that a run which is cut short has helped them all.
         """
-        used = {name: op for name, op in ops.declared().items() if op.timed_cases(self.specs)}
+        used = self._used
         owners = {op.family: op for op in reversed(used.values())} | used  # a table may bear a family's name
         turns = [
             [Step(op, table.name, name, value) for name, values in table.space.items() for value in values]
@@ -56,25 +63,28 @@ class Tuner:
         every = [*filter(None, itertools.chain(*itertools.zip_longest(*turns))), *map(Step, used.values())]
         left = [step for step in every if step.key not in self.tuning.tried]
         with tiles.trying(self.tuning.tiles):
-            reach = {key: size for op in used.values() for key, size in self._reach(op, left).items()}
+            reach = self._reach(left)
         # A capture on two streams that fails may spoil the process.
         return sorted(left, key=lambda step: (step.name == OVERLAP, -reach.get(step.key, 0)))
 
-    def _reach(self, op: Op, steps: list[Step]) -> dict[str, int]:
-        """For each of the op's steps, the bytes that are moved by the launches of a token that it would change.
+    def _reach(self, steps: list[Step]) -> dict[str, int]:
+        """For each step, the bytes that are moved by the launches of a token that it would change.
 
         Decoding waits for memory, so bytes stand for time, and no kernel need run. The providers come right after the
-        tiles, which lets Triton meet oneDNN at its best.
+        values that change most of the op, which lets Triton meet oneDNN near its best.
         """
-        cases = op.decoding_cases(self.specs)
-        sizes = [op.work(**case.build(inputs.OnDevice(settings.device_kind(), case.dtype))).bytes for case in cases]
-        moved = {case.name: size for case, size in zip(cases, sizes, strict=True)}
-        reach = {
-            step.key: sum(moved[case.name] for case in self._changed(step, cases))
-            for step in steps
-            if step.op is op and step.table
-        }
-        return reach | {Step(op).key: min(filter(None, reach.values()), default=sum(sizes))}
+        token = self._calls(self._used.values(), Op.decoding_cases)
+        moved: dict[str, dict[str, int]] = {name: {} for name in self._used}
+        for op, case, _ in token:
+            arguments = case.build(inputs.OnDevice(settings.device_kind(), case.dtype))
+            moved[op.name][case.name] = op.work(**arguments).bytes
+        changed = {step.key: self._changed(step, token) for step in steps if step.table}
+        reach = {key: sum(moved[op.name][case.name] for op, case, _ in calls) for key, calls in changed.items()}
+        for name, op in self._used.items():
+            own = {key: sum(moved[name][c.case.name] for c in calls if c.op is op) for key, calls in changed.items()}
+            main = (reach[key] for key, size in own.items() if 2 * size > max(own.values()))
+            reach[Step(op).key] = min(main, default=sum(moved[name].values()))
+        return reach
 
     def take(self, step: Step) -> str:
         """Says how it went. The step is on file before it runs, so one that kills the process is not run again."""
@@ -98,10 +108,14 @@ class Tuner:
     def _change(self, step: Step) -> dict[str, dict[str, Any]]:
         return {step.table: self.tuning.tiles.get(step.table, {}) | {step.name: step.value}}
 
-    def _changed(self, step: Step, cases: list[Case]) -> list[Case]:
-        before = [_launches(step.op, case) for case in cases]
+    def _calls(self, among: Iterable[Op], cases: Callable[[Op, Specs], list[Case]]) -> list[_Call]:
+        served = (op for op in among if not op.declines(device.current()))
+        return [_Call(op, case, _launches(op, case)) for op in served for case in cases(op, self.specs)]
+
+    def _changed(self, step: Step, calls: list[_Call]) -> list[_Call]:
+        related = (call for call in calls if call.op.family == step.op.family)
         with tiles.trying(self._change(step)):
-            return [case for case, old in zip(cases, before, strict=True) if _launches(step.op, case) != old]
+            return [call for call in related if _launches(call.op, call.case) != call.launches]
 
     def _try_overlap(self, step: Step) -> str:
         if tiles.TABLES[step.table].pick()[step.name] == step.value:
@@ -121,17 +135,18 @@ class Tuner:
         return f"{outcome}: kept"
 
     def _try_value(self, step: Step) -> str:
-        op, change = step.op, self._change(step)
-        if not (changed := self._changed(step, op.timed_cases(self.specs))):
+        family, change = (op for op in self._used.values() if op.family == step.op.family), self._change(step)
+        if not (changed := self._changed(step, self._calls(family, Op.timed_cases))):
             return "no change"
-        ratio = self._ratio(op, changed, change)
+        ratio = self._ratio(changed, change)
         if ratio <= WORTHWHILE:
             self._times.clear()  # the gain may come from one slow sample of the present tiles, so time both again
-            ratio = max(ratio, self._ratio(op, changed, change))
+            ratio = max(ratio, self._ratio(changed, change))
         if ratio > WORTHWHILE:
             return f"{ratio:.2f} of the time"
         with tiles.trying(change):
-            self._check(op, op.triton)
+            for op in {call.op.name: call.op for call in changed}.values():
+                self._check(op, op.triton)
         self.tuning.tiles |= change
         return f"{ratio:.2f} of the time: kept"
 
@@ -143,10 +158,13 @@ class Tuner:
         self.tuning.providers[op.name] = winner
         return f"{winner} takes {seconds[winner] / seconds[usual]:.2f} of {usual}'s time: kept"
 
-    def _ratio(self, op: Op, cases: list[Case], change: dict[str, dict[str, Any]]) -> float:
+    def _ratio(self, calls: list[_Call], change: dict[str, dict[str, Any]]) -> float:
+        def mean() -> float:
+            return statistics.geometric_mean(self._device_time(op, case) for op, case, _ in calls)
+
         with tiles.trying(change):
-            after = [self._device_time(op, case) for case in cases]
-        return statistics.geometric_mean(t / self._device_time(op, case) for t, case in zip(after, cases, strict=True))
+            after = mean()
+        return after / mean()
 
     def _device_time(self, op: Op, case: Case) -> float:
         if (key := (op.name, case.name, _launches(op, case))) not in self._times:

@@ -7,6 +7,7 @@ import math
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from sglang_xpu import device, ops, providers
 from sglang_xpu.bench.tuner import Step, Tuner
@@ -14,6 +15,7 @@ from sglang_xpu.cli import main
 from sglang_xpu.ops.activation.spec import Activation
 from sglang_xpu.ops.core import launch, tiles
 from sglang_xpu.ops.core.cases import Maker
+from sglang_xpu.ops.fused.spec import FusedNorm, FusedSwiglu, Projection
 from sglang_xpu.ops.lora.kernels import dispatch, plans
 from sglang_xpu.ops.lora.spec import LoraLinear
 from sglang_xpu.ops.paged_attention.spec import PagedAttention
@@ -67,14 +69,55 @@ def test_a_faster_value_that_is_wrong_is_dropped(file):
     assert tuned.read(file).tiles == {}
 
 
-def test_what_takes_most_of_a_token_comes_first_and_then_the_choice_of_onednn(file):
+def fused(width, form=None):
+    layer = Projection(width, form, rank=4)
+    return FusedNorm(torch.float32, width, 0.0, layer, True), FusedSwiglu(torch.float32, width, 0.0, layer, True, layer)
+
+
+def test_a_table_is_timed_and_checked_in_each_op_that_it_changes(file):
+    """The table belongs to the plain norm, but only a norm between two adapted layers shares its row."""
+
+    def warps(calls, graph):
+        found = []
+        with launch.intercept(lambda each: found.append(each.binding.options["num_warps"])):
+            calls[0]()
+        return sum(found)
+
+    specs, step = (OUTLINE, *fused(32)), Step(ops.declared()["fused.norm"], "fused:norm", "shared_warps", 8)
+    tuned.save(file, tuned.Tuning({step.table: {step.name: 16}}))
+    assert step in Tuner(specs, file).steps()
+    with launch.intercept(lambda each: each.constants.get("OWNERS", 1) > 1 or each.run()):
+        assert Tuner(specs, file, warps).take(step).startswith("dropped: Mismatch")
+    assert Tuner(specs, file, warps).take(step).endswith("kept")
+
+
+def test_someone_else_s_product_is_not_timed_with_the_fused_ops():
+    for name in "fused.norm", "fused.swiglu":
+        op = ops.declared()[name]
+        arguments = op.timed_cases(fused(32))[0].build(Maker("meta", torch.float32))
+        with launch.intercept(lambda each: None), FlopCounterMode(display=False) as counter:
+            op.triton(**arguments)
+        assert counter.get_total_flops() == 0
+
+
+@pytest.mark.parametrize("form", [None, Format("int4", 128)], ids=str)
+def test_what_takes_most_of_a_token_comes_first_and_then_the_choice_of_onednn(form, file):
     weights = Product(torch.float16, 2048, 2048, Format("int4", 128), bias=False)
     layers = weights, PagedAttention(torch.float16, 1, 1, 16, 16), LoraLinear(torch.float16, 16, (32, 32), rank=4)
-    steps = Tuner((*MODEL, *layers), file).steps()
+    steps = Tuner((*MODEL, *layers, *fused(2048, form)), file).steps()
     parts = [name for name, _ in itertools.groupby(step.table or step.key for step in steps)]
     assert {*parts[:2]} == {"quant:row", "quant:nibbles:16"}
+    parts[3:] = [name for name in parts[3:] if not name.startswith("fused")]
     assert parts[2:5] == ["quant.int4 providers", "paged_attention.decode", "paged_attention.decode providers"]
     assert max(map(parts.index, ("lora.linear:rows", "lora.linear providers"))) < parts.index("activation")
+
+
+def test_the_choice_of_onednn_does_not_wait_for_a_value_that_changes_only_a_small_product(file):
+    products = (Product(torch.float16, size, 2048, Format("int4", 128), bias=False) for size in (2048, 32768))
+    steps = Tuner((OUTLINE, *products), file).steps()
+    race = steps.index(Step(ops.declared()["quant.int4"]))
+    assert {"quant:row", "quant:nibbles:16"} == {step.table for step in steps[:race]}
+    assert steps[race + 1].name == "FILL" and steps[race + 1].table == "quant:nibbles:16"
 
 
 @pytest.mark.parametrize("model", ops.examples())

@@ -25,7 +25,7 @@ OPS = tuple(
         checked=partial(cases.checked, name),
         work=cases.work,
         timed=partial(cases.timed, name),
-        decoding=partial(cases.timed, name),
+        decoding=partial(cases.decoding, name),
     )
     for name, spec in (("norm", FusedNorm), ("qkv", FusedQkv), ("swiglu", FusedSwiglu))
 )

@@ -132,17 +132,33 @@ def checked(name: str, spec: Stretch) -> list[Case]:
     return [case(BUILDS[name], spec.dtype, tokens=tokens, ranks=ranks, **sizes) for tokens, ranks in batches]
 
 
+def _multiplied(name: str, make: Maker, **sizes: Any) -> dict[str, Any]:
+    """With someone else's products worked out beforehand, as their time would hide that of our launches."""
+    arguments = BUILDS[name](make, **sizes)
+    for key, inputs in ("before", arguments["x"].shape[1]), ("after", sizes["width"]):
+        if (layer := arguments.get(key)) and not isinstance(layer.weight, Weight):
+            product = layer.weight(make.normal(sizes["tokens"], inputs))
+            arguments[key] = layer._replace(weight=lambda x, product=product: product)
+    return arguments
+
+
 def timed(name: str, spec: Stretch) -> list[Case]:
     sizes = _sizes(spec)
     rank = max((layer.rank for layer in _layers(sizes).values()), default=0)
     batches = ((tokens, (rank,) * min(tokens, 4) if rank else ()) for tokens in (1, 8))
-    return [case(BUILDS[name], spec.dtype, tokens=tokens, ranks=ranks, **sizes) for tokens, ranks in batches]
+    build = functools.partial(_multiplied, name)
+    return [case(build, spec.dtype, tokens=tokens, ranks=ranks, **sizes) for tokens, ranks in batches]
+
+
+def decoding(name: str, spec: Stretch) -> list[Case]:
+    """None if it computes a product too. Nearly all of its bytes are then the weight's, whose tiles are `quant`'s."""
+    return [] if any(layer.format for layer in _layers(_sizes(spec)).values()) else timed(name, spec)
 
 
 def work(x: Tensor, routing: Routing | None, **others: Any) -> Work:
     ranks, moved = sum({run.slot: run.rank for run in routing.runs}.values()) if routing else 0, x.nbytes
     for weight, _, a, b in (layer for layer in others.values() if isinstance(layer, Linear)):
-        moved += weight.nbytes if isinstance(weight, Weight) else weight.keywords["weight"].nbytes  # type: ignore[attr-defined]
+        moved += weight.nbytes if isinstance(weight, Weight) else 0
         if a is not None and b is not None:
             moved += ranks * (a[0].nbytes + b[0].nbytes) // b.shape[2]
     return Work(moved)
