@@ -66,10 +66,11 @@ def tokens(rows: Sequence[dict[str, Any]]) -> str:
             *(f"{row[name]:,}" for name in ("adapters", "requests", "context")),
             f"{row['requests'] * 1e3 / row['token_ms']:,.0f}",
             f"{row['token_ms']:.2f} ({row['least_ms']:.2f} to {row['most_ms']:.2f})",
+            f"{sum(time for _, time in row['kernels'].values()) / 1e3:.2f}" if row["kernels"] else "",
             f"{row['first_token_ms']:,.0f}",
             f"{row['launches_a_layer']:g}" if row["launches_a_layer"] else "",
             f"{row['floor_ms'] / row['token_ms']:.0%}",
         ]
 
-    head = ["model", "adapters", "requests", "context", "tokens a second", "ms a step", "first token, ms"]
-    return table([*head, "launches a layer", "share of the limit"], map(line, rows))
+    head = ["model", "adapters", "requests", "context", "tokens a second", "ms a step", "ms in kernels"]
+    return table([*head, "first token, ms", "launches a layer", "share of the limit"], map(line, rows))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sglang_xpu.bench import traces
+from sglang_xpu.bench import tables, tokens, traces
 
 ATTENTION = ["norm", "product", "attend", "product", "norm", "product", "product"]
 RECURRENT = ["norm", "product", "step", "product", "product"]
@@ -25,6 +25,13 @@ def test_launches_outside_the_layers_are_timed_and_not_counted(layers, launches)
     assert profile.launches_a_layer == launches
     assert next(iter(profile.kernels.items())) == ("product", (products, 7 * products))
     assert profile.kernels["embed"] == (1, 5) and "launch" not in profile.kernels
+
+
+def test_the_table_has_the_time_in_kernels_where_there_was_a_trace():
+    traced = tokens.Row("model", 0, 1, 8, 9, 4, 4, 4, 1, kernels={"product": (2, 1500), "norm": (3, 250)})
+    text = tables.tokens([vars(traced), vars(traced) | {"kernels": {}}])
+    head, _, *lines = ([cell.strip() for cell in line.split("|")] for line in text.splitlines())
+    assert [line[head.index("ms in kernels")] for line in lines] == ["1.75", ""]
 
 
 def test_a_trace_without_a_whole_step_says_nothing():
