@@ -48,6 +48,20 @@ def test_a_batch_is_timed_only_if_it_runs_as_one():
         assert engine.call(batches.timed, Load(3, 700, span=4), []) is None
 
 
+@pytest.mark.full
+def test_the_warm_up_brings_every_adapter_to_the_device():
+    def resident(scheduler):
+        return len(scheduler.tp_worker.model_runner.lora_manager.memory_pool.uid_to_buffer_id.keys() - {None})
+
+    model, names = models.llama(), ["a", "b", "c"]
+    paths = [f"{name}={models.adapter(model, seed)}" for seed, name in enumerate(names)]
+    with serve(model, env={"SGLANG_XPU_PROVIDER": "torch"}, lora_paths=paths) as engine:
+        engine.call(batches.timed, Load(1, 4, span=2, spans=1), names)
+        assert engine.in_workers(resident) == [1]
+        engine.call(batches.warm_up, Load(1, 4, span=2, spans=1), names)
+        assert engine.in_workers(resident) == [3]
+
+
 def _table(model):
     flags = {"quantization": "int4", "max_total_tokens": 512, "cuda_graph_backend_decode": "disabled"}
     setup = tokens.Setup("tiny", str(model), flags, adapters=2, rank=4, providers="torch")

@@ -87,6 +87,13 @@ def timed(engine: Any, load: Load, adapters: list[str]) -> Times | None:
     return Times(first, steps) if together and steps else None
 
 
+def warm_up(engine: Any, load: Load, adapters: list[str]) -> None:
+    """An adapter reaches the device with its first request, which would count towards a first token."""
+    for adapter in adapters:
+        engine.generate(input_ids=[2], sampling_params={"max_new_tokens": 1}, lora_path=adapter)
+    timed(engine, load, adapters)
+
+
 def traced(engine: Any, load: Load, adapters: list[str]) -> dict[str, Any] | None:
     """A trace of a few steps on the first GPU. The profiler may slow the process for good, so time all first."""
     batch, activity = Batch(engine, load, adapters), "GPU" if settings.device_kind() == "cuda" else "XPU"

@@ -61,7 +61,7 @@ class _Server:
             checkpoints.write_factors(self.folder, self.traffic.projections, setup.rank, self.traffic.dtype)
             lora = {"lora_paths": [f"{name}={self.folder}" for name in self.names]}
         engine.start(model_path=setup.model, **BARE, **setup.flags, **lora)
-        engine.call(batches.timed, self.first, self.names)
+        engine.call(batches.warm_up, self.first, self.names)
 
     def _ask(self, function: Any, load: Load) -> Any:
         self.engine.call(function, load, self.names)
