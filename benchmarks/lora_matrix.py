@@ -21,7 +21,7 @@ WORKLOADS = [
 
 def rows():
     for model, together in (LLAMA_8B, 4), (LLAMA_1B, 8):
-        for row in serving.measure(model, LAYERS, SETUPS, WORKLOADS, side_by_side=together):
+        for row in serving.measure(model, LAYERS, SETUPS, WORKLOADS, waves=lambda setup: 7, side_by_side=together):
             yield {"model": model.name} | asdict(row)
 
 

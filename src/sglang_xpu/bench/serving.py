@@ -67,7 +67,8 @@ def measure(
     def start(setup: Setup, engine: RemoteEngine) -> None:
         graphs = {"cuda_graph_backend_decode": "full" if setup.mode == "graph" else "disabled"}
         adapters = {} if setup.backend == NO_LORA else lora | {"lora_backend": setup.backend}
-        engine.start(**options, **graphs, **adapters)
+        # An engine that waits for its turn would otherwise keep a core busy.
+        engine.start(**options, **graphs, **adapters, sleep_on_idle=side_by_side > 1)
 
     with tempfile.TemporaryDirectory() as scratch:
         options, lora = _write(Path(scratch), model, layers, workloads)
@@ -128,6 +129,8 @@ def _time(
     for workload in workloads:
         wholes: dict[Setup, list[float]] = {setup: [] for setup in engines}
         prefills: dict[Setup, list[float]] = {setup: [] for setup in engines}
+        for setup in engines:
+            wave(setup, workload, 1)  # untimed: other workloads may have pushed its adapters off the device
         for turn, setup in itertools.product(range(max(5, *map(waves, engines))), engines):
             if turn < waves(setup):
                 wholes[setup].append(wave(setup, workload, workload.new))
