@@ -65,8 +65,14 @@ def _matrix() -> str:
     rows = read("lora_matrix")["rows"]
 
     def cell(model: str, workload: str, title: str) -> str:
-        cost = _costs([row for row in rows if row["model"] == model], title, workload)
-        return " / ".join(f"{cost[backend]:.{1 if title == 'Prefill' else 2}f}" for backend in ("xpu", *ON_XPU))
+        mode, time = MEASURES[title]
+        chosen = [row for row in rows if (row["model"], row["mode"], row["workload"]) == (model, mode, workload)]
+        cost, digits = _costs(chosen, title, workload), 2 if mode == "graph" else 1
+        off = {row["backend"]: row[time] * row["spread"][time] for row in chosen}
+        return " / ".join(
+            f"{cost[backend]:.{digits}f} ±{off[backend] + off[tables.NO_LORA]:.{digits}f}"
+            for backend in ("xpu", *ON_XPU)
+        )
 
     keys = dict.fromkeys((row["model"], row["workload"]) for row in rows)
     return tables.table(["Model", "Batch", *MEASURES], ([*key, *(cell(*key, t) for t in MEASURES)] for key in keys))

@@ -15,15 +15,17 @@ PARTS = {
     "Gated delta net": ("gdn_", "conv_"),
     "Norms, rope and LoRA": ("fused_", "rms_norm", "norm_rotate", "rotate_", "gated_activation", "lora_"),
     "Sampling": ("sampling_",),
-    "torch, with lm_head": ("",),
+    "Others, with lm_head": ("",),
 }
 GAPS = "Between kernels"
-MULTIPLY = ("fused_rope", "fused_swiglu")  # these also compute their product, unless a tile kernel does
+# With one request, these kernels also compute their product.
+MULTIPLY = {"Llama-3.1-8B": ("fused_rope", "fused_swiglu"), "Qwen3.5-27B": ("fused_swiglu",)}
 
 
 def _rows() -> dict[tuple[str, str, int, int, int], Row]:
     """By model, launch, adapters, requests and context."""
-    rows = (row for file in sorted(FOLDER.glob("tokens_*.json")) for row in read(file.stem)["rows"])
+    runs = sorted((read(file.stem)["rows"] for file in FOLDER.glob("tokens_*.json")), key=lambda run: run[0]["setup"])
+    rows = (row for run in runs for row in run)
     return {(*r["setup"].split(", ", 1), r["adapters"], r["requests"], r["context"]): r for r in rows}
 
 
@@ -54,17 +56,17 @@ def blocks() -> dict[str, str]:
     return {"token_ratios": _ratios(), "tokens": tables.tokens([*_rows().values()])}
 
 
-def _parts(row: Row) -> dict[str, float]:
+def _parts(model: str, row: Row) -> dict[str, float]:
     found: dict[str, float] = collections.defaultdict(float)
     for name, (_, microseconds) in row["kernels"].items():
-        name = "quant_" if name in MULTIPLY and "fused_tile" not in row["kernels"] else name
+        name = "quant_" if row["requests"] == 1 and name in MULTIPLY.get(model, ()) else name
         found[next(part for part, starts in PARTS.items() if name.startswith(starts))] += microseconds / 1e3
     return found | {GAPS: max(row["token_ms"] - sum(found.values()), 0)}
 
 
 def plot() -> str:
     shown = {
-        f"{model}, {requests} x {context:,}{', adapters' if adapters else ''}": _parts(row)
+        f"{model}, {requests} x {context:,}{', adapters' if adapters else ''}": _parts(model, row)
         for (model, launch, adapters, requests, context), row in _rows().items()
         if launch == OURS and requests <= 8 and context == 1024 and row["kernels"]
     }
