@@ -54,8 +54,10 @@ def captured(run: Call) -> Call:
         run()
         gpu.synchronize()
         graph.capture_begin()
-        run()
-        graph.capture_end()
+        try:
+            run()
+        finally:
+            graph.capture_end()
     return graph.replay
 
 
