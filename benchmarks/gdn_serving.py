@@ -1,13 +1,15 @@
 """Qwen3.5-4B's decode rate in the real engine, with and without buffering: python -m benchmarks.gdn_serving"""
 
+import contextlib
+import itertools
 import random
 import tempfile
 
 from benchmarks import _qwen3_5, _results
-from sglang_xpu.bench import spread
+from sglang_xpu.bench import groups, spread
 from sglang_xpu.integration.core.remote_engine import RemoteEngine
 
-PROMPT, NEW, BATCHES = 32, 129, (8, 128)
+PROMPT, NEW, BATCHES, WAVES = 32, 129, (8, 128), 5
 OPTIONS = {
     "load_format": "dummy",
     "dtype": "bfloat16",
@@ -41,26 +43,22 @@ def seconds(engines, batch, new):
 def rows(engines):
     for batch in BATCHES:
         seconds(engines.values(), batch, 4)
-        for name, engine in engines.items():
-            decodes = [seconds([engine], batch, NEW) - seconds([engine], batch, 1) for _ in range(3)]
-            rates = [batch * (NEW - 1) / each for each in decodes]
-            yield {"setup": name, "batch": batch} | spread.medians({"tokens_per_second": rates})
+        rates = {name: [] for name in engines}
+        for _, (name, engine) in itertools.product(range(WAVES), engines.items()):  # in turns, so that drift hits all
+            rates[name].append(batch * (NEW - 1) / (seconds([engine], batch, NEW) - seconds([engine], batch, 1)))
+        for name, each in rates.items():
+            yield {"setup": name, "batch": batch} | spread.medians({"tokens_per_second": each})
 
 
 def main():
+    def start(name, engine, sharing):
+        engine.start(model_path=folder, **OPTIONS, **SETUPS[name], **sharing)
+
     args = _results.parser(__file__, __doc__).parse_args()
-    engines = {name: RemoteEngine(name) for name in SETUPS}
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            _qwen3_5.write(folder, _qwen3_5.SMALL, layers=32)
-            for name, engine in engines.items():
-                engine.start(model_path=folder, **OPTIONS | SETUPS[name])
-            measured = _results.shown(rows(engines))
-        finally:
-            for engine in engines.values():
-                engine.stop()
-            for engine in engines.values():
-                engine.wait()
+        _qwen3_5.write(folder, _qwen3_5.SMALL, layers=32)
+        with contextlib.closing(groups.started(list(SETUPS), len(SETUPS), RemoteEngine, start)) as running:
+            measured = _results.shown(rows(dict(next(running))))
     _results.save(args.output, rows=measured)
 
 

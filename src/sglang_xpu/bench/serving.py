@@ -64,11 +64,10 @@ def measure(
     def create(setup: Setup) -> RemoteEngine:
         return RemoteEngine(f"{setup.backend}, {setup.mode}", setup.providers)
 
-    def start(setup: Setup, engine: RemoteEngine) -> None:
+    def start(setup: Setup, engine: RemoteEngine, sharing: dict[str, Any]) -> None:
         graphs = {"cuda_graph_backend_decode": "full" if setup.mode == "graph" else "disabled"}
         adapters = {} if setup.backend == NO_LORA else lora | {"lora_backend": setup.backend}
-        # An engine that waits for its turn would otherwise keep a core busy.
-        engine.start(**options, **graphs, **adapters, sleep_on_idle=side_by_side > 1)
+        engine.start(**options, **graphs, **adapters, **sharing)
 
     with tempfile.TemporaryDirectory() as scratch:
         options, lora = _write(Path(scratch), model, layers, workloads)
