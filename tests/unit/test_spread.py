@@ -8,7 +8,7 @@ from sglang_xpu.bench import kernels, spread
 def test_it_is_half_of_the_range_over_the_median():
     found = spread.medians({"steady": [2.0, 2.0], "noisy": [0.9, 1.5, 1.0]}, 1e3)
     assert found == {"steady": 2e3, "noisy": 1e3, "spread": {"steady": 0.0, "noisy": pytest.approx(0.3)}}
-    assert [spread.shown(share) for share in (0.3, 0.004, 0.0099, None)] == [" ±30%", " ±0.4%", " ±1%", ""]
+    assert [spread.shown(share) for share in (0.3, 0.004, 0.0099)] == [" ±30%", " ±0.4%", " ±1%"]
 
 
 def test_a_row_of_bench_keeps_it_beside_each_time():

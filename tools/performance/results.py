@@ -1,7 +1,9 @@
 """The committed results, and how their numbers are written."""
 
 import collections
+import functools
 import json
+import operator
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +27,8 @@ def figure(value: float) -> str:
 
 def measured(row: Row, *keys: str) -> str:
     """The figure under these keys, with its spread."""
-    value, share = row, row.get("spread", {})
-    for key in keys:
-        value, share = value[key], share.get(key, {})
-    return figure(value) + spread.shown(None if share == {} else share)
+    value, share = (functools.reduce(operator.getitem, keys, each) for each in (row, row["spread"]))
+    return figure(value) + spread.shown(share)
 
 
 def summed(rows: list[Row], *keys: str) -> list[Row]:

@@ -15,6 +15,6 @@ def medians(samples: Mapping[str, Sequence[float]], unit: float = 1.0) -> dict[s
     return found | {"spread": {name: of(each) for name, each in samples.items()}}
 
 
-def shown(share: float | None) -> str:
+def shown(share: float) -> str:
     """To follow a figure."""
-    return "" if share is None else f" ±{share:.{int(share < 0.0095)}%}"
+    return f" ±{share:.{int(share < 0.0095)}%}"

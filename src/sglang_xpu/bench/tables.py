@@ -49,7 +49,7 @@ def serving(rows: Sequence[dict[str, Any]]) -> str:
 
     def cell(row: dict[str, Any], time: str, digits: int) -> str:
         extra = cost.get((row["backend"], row["mode"], row["workload"]))
-        own = f"{row[time]:.{digits}f}{spread.shown(row.get('spread', {}).get(time))}"
+        own = f"{row[time]:.{digits}f}{spread.shown(row['spread'][time])}"
         return own + (f" ({extra[time]:+.{digits}f})" if extra else "")
 
     ordered = sorted(rows, key=lambda row: (row["mode"], row["workload"], row["backend"] != NO_LORA, row["token_ms"]))
