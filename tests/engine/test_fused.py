@@ -129,6 +129,26 @@ def test_the_steps_are_taken_apart(options, words):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(("rank", "three_are_fused"), [(32, True), (33, False), (64, False)])
+def test_a_pool_of_high_rank_is_fused_for_two_requests_at_most(rank, three_are_fused):
+    model = models.llama()
+    with serve(model, adapters={"a": models.adapter(model)}, max_lora_rank=rank) as engine:
+        assert fused(decoded(engine, ["a", "a"], 2)) and fused(decoded(engine, [None] * 3, 2))
+        assert bool(fused(decoded(engine, ["a", None, "a"], 2))) == three_are_fused
+
+
+@pytest.mark.full
+def test_graphs_on_both_sides_of_a_high_rank_s_limit():
+    model = models.llama()
+    with serve(model, adapters={"a": models.adapter(model)}, max_lora_rank=64, graphs=True) as engine:
+        for names in ["a", None, "a"], ["a"], [None] * 3:
+            with engine.recording() as ran:
+                assert_right(engine.compare(names))
+            assert ran.replays
+        assert fused(engine.since_launch())
+
+
+@pytest.mark.full
 def test_layers_that_sglang_runs_twice_are_not_fused():
     loop = '{"start": 0, "end": 2, "k": 2}'
     with serve(models.llama(), training_free_loop=loop) as engine, engine.recording() as ran:

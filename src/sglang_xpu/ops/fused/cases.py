@@ -12,7 +12,7 @@ from torch import Tensor
 from sglang_xpu.ops.core.cases import FLOATS, Case, Maker, case
 from sglang_xpu.ops.core.op import Work
 from sglang_xpu.ops.core.spec import BF16, FP16, FP32
-from sglang_xpu.ops.fused.layout import Gain, Linear, Rotation
+from sglang_xpu.ops.fused.layout import Gain, Linear, Rotation, most_tokens
 from sglang_xpu.ops.fused.spec import FusedQkv, Projection, Stretch
 from sglang_xpu.ops.lora.cases import pool, requests
 from sglang_xpu.ops.lora.layout import Routing, StaticRouting
@@ -145,7 +145,7 @@ def _multiplied(name: str, make: Maker, **sizes: Any) -> dict[str, Any]:
 def timed(name: str, spec: Stretch) -> list[Case]:
     sizes = _sizes(spec)
     rank = max((layer.rank for layer in _layers(sizes).values()), default=0)
-    batches = ((tokens, (rank,) * min(tokens, 4) if rank else ()) for tokens in (1, 8))
+    batches = ((tokens, (rank,) * min(tokens, 4) if rank else ()) for tokens in (1, min(8, most_tokens(rank))))
     build = functools.partial(_multiplied, name)
     return [case(build, spec.dtype, tokens=tokens, ranks=ranks, **sizes) for tokens, ranks in batches]
 

@@ -11,6 +11,14 @@ MOST_TOKENS = 16  # each token reads its adapter for itself, so for more the til
 MOST_RANK = 64
 
 
+def most_tokens(max_rank: int) -> int:
+    """The largest batch that fusion speeds up, with a LoRA pool of this rank.
+
+    Each of the norm's programs works out the update again, so its work grows with the square of the rank.
+    """
+    return MOST_TOKENS if max_rank <= 32 else 2
+
+
 class Linear(NamedTuple):
     """`a` and `b` are its place in the LoRA pool, as `lora.kernels.pool` describes. They count only with a routing."""
 

@@ -16,7 +16,8 @@ from sglang_xpu.integration.core.seam import Seam
 from sglang_xpu.integration.features.fused.halves import Half
 from sglang_xpu.integration.features.fused.reading import Unfit, exactly
 from sglang_xpu.ops.core.spec import Spec
-from sglang_xpu.ops.fused.layout import MOST_TOKENS
+from sglang_xpu.ops.fused.layout import MOST_TOKENS, most_tokens
+from sglang_xpu.ops.lora.layout import Routing
 
 logger = logging.getLogger("sglang_xpu")
 
@@ -42,8 +43,9 @@ class Stack:
             raise Unfit("something wraps the model's layers, as offloading does")
         layers = exactly(body.layers, torch.nn.ModuleList)
         self.halves = [*(half for layer in layers for half in halves(layer)), Half(body.norm)]
-        wrappers = (each.wrapper for half in self.halves for each in (half.first, half.last) if each)
-        self.adapted = next(filter(None, wrappers), None)  # any one of them knows the batch's routing
+        projections = [each for half in self.halves for each in (half.first, half.last) if each]
+        self.adapted = next((each.wrapper for each in projections if each.wrapper), None)  # knows the batch's routing
+        self.most_adapted = most_tokens(max((each.spec.rank for each in projections), default=0))
         if other := next((op for op in (*OPS, *PARTS, *LORA_PARTS * bool(self.adapted)) if not _ours(op)), None):
             raise Unfit(f"{providers.choice(other).provider} serves {other}")
         self.body, self.states = body, [vars(layer) for layer in layers]
@@ -60,8 +62,14 @@ class Stack:
         captured = any(state.get("_is_layer_to_capture") for state in self.states)
         return captured or any(self.hooks) or bool(getattr(self.body, "layers_to_capture", None))
 
+    def routing(self) -> Routing | None:
+        return self.adapted.lora_backend.routing if self.adapted and self.adapted.lora_active else None
+
+    def speeds_up(self, tokens: int) -> bool:
+        return tokens <= self.most_adapted or self.routing() is None
+
     def run(self, x: Tensor, positions: Tensor, batch: Any) -> Tensor:
-        routing = self.adapted.lora_backend.routing if self.adapted and self.adapted.lora_active else None
+        routing = self.routing()
         before = residual = None
         for half in self.halves:
             x, residual = half.run((x, before, residual, half.gain, routing), positions, batch)
@@ -100,7 +108,7 @@ class Architecture:
         ) -> Any:
             few = not torch.compiler.is_compiling() and forward_batch.forward_mode.is_decode()
             few = few and 0 < positions.shape[-1] <= MOST_TOKENS and all(x is None for x in (*others, *more.values()))
-            if not (few and (stack := _served(self, body))) or stack.watched():
+            if not (few and (stack := _served(self, body)) and stack.speeds_up(positions.shape[-1])) or stack.watched():
                 return unfused(body, input_ids, positions, forward_batch, input_embeds, *others, **more)
             x = body.embed_tokens(input_ids) if input_embeds is None else input_embeds
             return stack.run(x, positions, forward_batch)
