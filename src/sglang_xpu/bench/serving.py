@@ -6,7 +6,7 @@ import random
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ class Row:
     workload: str
     prefill_ms: float  # all of a wave's prompts
     token_ms: float  # one decode step of the whole batch
-    spread: dict[str, float] = field(default_factory=dict)  # of those two
+    spread: dict[str, float]  # of those two
 
 
 def measure(

@@ -56,7 +56,8 @@ def test_an_engine_that_stops_ends_the_table_of_tokens_and_loses_no_row(measured
         yield tokens.Row(setups[0].label, 0, 8, 1024, 90.0, 4.0, 3.9, 4.2, floor_ms=1.0)
         raise RuntimeError("The engine stopped.")
 
-    monkeypatch.setattr(bench, "_serve", lambda args, specs: [serving.Row("none", "eager", "A", 9.0, 5.0)])
+    served = serving.Row("none", "eager", "A", 9.0, 5.0, {"prefill_ms": 0.1, "token_ms": 0.02})
+    monkeypatch.setattr(bench, "_serve", lambda args, specs: [served])
     monkeypatch.setattr(tokens, "measure", measure)
     assert main(["bench", "--serve", "--json"]) == 0
     output, progress = capfd.readouterr()
