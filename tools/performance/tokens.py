@@ -1,10 +1,13 @@
 """A whole token."""
 
 import collections
+from collections.abc import Callable
 
 from sglang_xpu.bench import tables
 from tools.performance import bars
 from tools.performance.results import FOLDER, Row, figure, read
+
+Key = tuple[str, str, int, int, int]  # model, launch, adapters, requests and context
 
 OURS, UNQUANTISED = "int4", "16 bits"  # how the label of a setup ends; the others are peers
 # What the plot calls a kernel, by how its name starts. The first match counts.
@@ -22,8 +25,7 @@ GAPS = "Between kernels"
 MULTIPLY = {"Llama-3.1-8B": ("fused_rope", "fused_swiglu"), "Qwen3.5-27B": ("fused_swiglu",)}
 
 
-def _rows() -> dict[tuple[str, str, int, int, int], Row]:
-    """By model, launch, adapters, requests and context."""
+def _rows() -> dict[Key, Row]:
     runs = sorted((read(file.stem)["rows"] for file in FOLDER.glob("tokens_*.json")), key=lambda run: run[0]["setup"])
     rows = (row for run in runs for row in run)
     return {(*r["setup"].split(", ", 1), r["adapters"], r["requests"], r["context"]): r for r in rows}
@@ -42,18 +44,27 @@ def headline() -> str:
     return tables.table(["Tokens a second", *columns], lines)
 
 
-def _ratios() -> str:
-    rows, lines = _rows(), []
-    loads = sorted({key[3:] for key in rows}, key=lambda load: load[::-1])
+def _ratios(rows: dict[Key, Row], time: Callable[[Row], float]) -> str:
+    loads, lines = sorted({key[3:] for key in rows}, key=lambda load: load[::-1]), []
     for model, launch, adapters in dict.fromkeys(key[:3] for key in rows if key[1:3] != (OURS, 0)):
         pairs = ((rows.get((model, launch, adapters, *load)), rows.get((model, OURS, 0, *load))) for load in loads)
-        cells = [figure(other["token_ms"] / ours["token_ms"]) if other and ours else "" for other, ours in pairs]
+        cells = [figure(time(other) / time(ours)) if other and ours else "" for other, ours in pairs]
         lines.append([model, f"{launch}, with adapters" if adapters else launch, *cells])
     return tables.table(["Model", "Launch", *("{} x {:,}".format(*load) for load in loads)], lines)
 
 
+def _in_kernels(row: Row) -> float:
+    return sum(microseconds for _, microseconds in row["kernels"].values())
+
+
 def blocks() -> dict[str, str]:
-    return {"token_ratios": _ratios(), "tokens": tables.tokens([*_rows().values()])}
+    rows = _rows()
+    short = {key: row for key, row in rows.items() if key[0] == "Llama-3.1-8B" and key[3:] in ((1, 1024), (8, 1024))}
+    return {
+        "token_ratios": _ratios(rows, lambda row: row["token_ms"]),
+        "kernel_ratios": _ratios(short, _in_kernels),
+        "tokens": tables.tokens([*rows.values()]),
+    }
 
 
 def _parts(model: str, row: Row) -> dict[str, float]:
