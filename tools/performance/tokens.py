@@ -53,16 +53,12 @@ def _ratios(rows: dict[Key, Row], time: Callable[[Row], float]) -> str:
     return tables.table(["Model", "Launch", *("{} x {:,}".format(*load) for load in loads)], lines)
 
 
-def _in_kernels(row: Row) -> float:
-    return sum(microseconds for _, microseconds in row["kernels"].values())
-
-
 def blocks() -> dict[str, str]:
     rows = _rows()
     short = {key: row for key, row in rows.items() if key[0] == "Llama-3.1-8B" and key[3:] in ((1, 1024), (8, 1024))}
     return {
         "token_ratios": _ratios(rows, lambda row: row["token_ms"]),
-        "kernel_ratios": _ratios(short, _in_kernels),
+        "kernel_ratios": _ratios(short, tables.kernel_ms),
         "tokens": tables.tokens([*rows.values()]),
     }
 

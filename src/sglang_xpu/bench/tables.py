@@ -59,6 +59,10 @@ def serving(rows: Sequence[dict[str, Any]]) -> str:
     return table(["decode", "workload", "LoRA back end", "ms a token (cost)", "prefill ms (cost)"], lines)
 
 
+def kernel_ms(row: dict[str, Any]) -> float:
+    return sum(microseconds for _, microseconds in row["kernels"].values()) / 1e3
+
+
 def tokens(rows: Sequence[dict[str, Any]]) -> str:
     def line(row: dict[str, Any]) -> list[str]:
         return [
@@ -66,7 +70,7 @@ def tokens(rows: Sequence[dict[str, Any]]) -> str:
             *(f"{row[name]:,}" for name in ("adapters", "requests", "context")),
             f"{row['requests'] * 1e3 / row['token_ms']:,.0f}",
             f"{row['token_ms']:.2f} ({row['least_ms']:.2f} to {row['most_ms']:.2f})",
-            f"{sum(time for _, time in row['kernels'].values()) / 1e3:.2f}" if row["kernels"] else "",
+            f"{kernel_ms(row):.2f}" if row["kernels"] else "",
             f"{row['first_token_ms']:,.0f}",
             f"{row['launches_a_layer']:g}" if row["launches_a_layer"] else "",
             f"{row['floor_ms'] / row['token_ms']:.0%}",
