@@ -22,7 +22,11 @@ class Cache(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A batch's page table and lengths. Token p of request r is in slot table[firsts[r] + p], at any page size."""
+    """A batch's page table and lengths. Token p of request r is in slot table[firsts[r] + p], at any page size.
+
+    Unless the batch is `scattered`, tokens that share p // page_size are in consecutive slots. After `Cache.mapping`,
+    that holds only for the tokens that a query still sees. The unused slots of a page may hold anything.
+    """
 
     table: Tensor
     firsts: Tensor  # int64 [requests]
@@ -30,6 +34,7 @@ class Batch(NamedTuple):
     longest: int  # no value of `cached` is larger
     starts: Tensor | None = None  # int32 [requests + 1]: each request's first row of q. None in a decode step.
     counts: Sequence[int] = ()  # the differences of `starts`, on the CPU
+    scattered: bool = False  # the table ignores the layer's page size, as that of a draft tree's branches does
 
 
 class Mask(NamedTuple):

@@ -31,6 +31,7 @@ class PagedAttention(Spec):
     drafts: int = 0  # with speculation, the tokens that a request verifies in one step
     branches: bool = False  # the layer also decodes a draft tree's branches, whose page table is int64
     invariant: bool = False  # a request must get the same bits in any batch, and however its prefill is chunked
+    page_size: int = 1  # a request's tokens lie in runs of this many consecutive slots: see `Batch`
 
     @property
     def reach(self) -> int:

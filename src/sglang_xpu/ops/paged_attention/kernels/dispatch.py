@@ -60,7 +60,7 @@ def _attend(
     This runs for every layer of every eager step, so it makes as few Python calls as it can.
     """
     plan = plans.attention(layer, usual_queries)
-    table, firsts, cached, longest, starts, counts = batch
+    table, firsts, cached, longest, starts, counts, _ = batch
     heads, value_size, unit = layer.heads, layer.value_size, plan.unit
     tokens, k_stride, v_stride = q.shape[0], 0, 0
     q, q_stride = _with_stride(q, layer.head_size, unit)
