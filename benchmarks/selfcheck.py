@@ -13,8 +13,11 @@ from sglang_xpu import device, ops
 from sglang_xpu.bench import spread
 from sglang_xpu.providers import selfcheck, warm_up
 
+CORES = 8  # of a modest desktop
 
-def start(specs, cache):
+
+def start(specs, cache, cores):
+    os.sched_setaffinity(0, cores)
     os.environ.update(XDG_CACHE_HOME=cache, TRITON_CACHE_DIR=cache, SGLANG_XPU_STRICT="1")
     device.current()  # a worker has opened the GPU and imported the ops by then
     names = list(ops.declared())
@@ -25,11 +28,12 @@ def start(specs, cache):
 
 
 def measure(model):
-    """Runs three first starts in parallel, each with an empty cache folder, and then three later ones."""
-    specs, spawn = ops.examples()[model], multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as root, ProcessPoolExecutor(3, spawn, max_tasks_per_child=1) as workers:
-        caches = [tempfile.mkdtemp(dir=root) for _ in range(3)]
-        first, later = (list(workers.map(start, [specs] * 3, caches)) for _ in range(2))
+    """Runs two first starts in parallel, each with an empty cache folder and its own cores, and then two later ones."""
+    specs, spawn, usable = ops.examples()[model], multiprocessing.get_context("spawn"), sorted(os.sched_getaffinity(0))
+    cores = usable[:CORES], usable[-CORES:]
+    with tempfile.TemporaryDirectory() as root, ProcessPoolExecutor(2, spawn, max_tasks_per_child=1) as workers:
+        caches = [tempfile.mkdtemp(dir=root) for _ in cores]
+        first, later = (list(workers.map(start, [specs] * 2, caches, cores)) for _ in range(2))
     cases = sum(len(op.checked_cases(specs)) for op in ops.declared().values())
     return {"model": model, "cases": cases} | spread.medians({"first_seconds": first, "later_seconds": later})
 

@@ -120,7 +120,7 @@ def test_from_a_wheel_with_pip(tmp_path, chat_model):
 
 @pytest.mark.full
 def test_from_a_git_url_with_uv_and_nothing_but_torch(tmp_path, chat_model):
-    environment = Environment(tmp_path, "uv", closure(["torch", "torchvision", "pluggy"]))
+    environment = Environment(tmp_path, "uv", closure(["torch", "torchvision", "pluggy", "psutil"]))
     # uv does not see borrowed packages, and would fetch torch again.
     environment.run("uv", "pip", "install", "--python", environment.bin / "python", "--no-deps", f"git+{ROOT.as_uri()}")
     environment.set_up_twice()

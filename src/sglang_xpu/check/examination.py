@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import transformers
 
-from sglang_xpu import configuration, device
+from sglang_xpu import configuration, device, host
 from sglang_xpu.check import comparing, files, miniature, process, shrinking
 from sglang_xpu.check.findings import OUR_FAULT, Finding, Unchecked, failure, is_ours
 from sglang_xpu.check.trial import Checkpoint, Launch, Trial
@@ -195,7 +194,7 @@ class Examination:
         float32_gib = memory["weights_gib"] * (1 if self.facts["dtype"] == "float32" else 2)  # for each card
         # Main memory holds the reference, its copy in another dtype and, on the simulator, the engine's weights.
         needed = float32_gib * self.facts["cards"] * (3 if device.interpreted() else 2)
-        free = psutil.virtual_memory().available
+        free = host.available_memory()
         try:
             if self.facts["formats"]:
                 raise Unchecked("transformers is a reference only for weights that are not quantised")

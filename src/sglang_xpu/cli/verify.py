@@ -17,6 +17,7 @@ from sglang_xpu import device, ops, settings
 from sglang_xpu.cli import Stop, _collective, _packages, require_settings
 from sglang_xpu.integration.features.attention import sglang_ops
 from sglang_xpu.ops.core.op import family_of
+from sglang_xpu.ops.core.spec import Specs
 from sglang_xpu.providers.selfcheck import replay
 from sglang_xpu.providers.selfcheck.checker import Checker
 from sglang_xpu.providers.selfcheck.trial import Outcome, Suite, Trial, offered
@@ -51,7 +52,9 @@ def run(args: argparse.Namespace) -> int:
     models = {} if device.interpreted() else ops.examples()  # the layer specs of some real models, by name
     specs = tuple(spec for layers in models.values() for spec in layers)
     wanted = set(args.ops or known)
-    rows = list(_run("ops", functools.partial(offered, specs, edges=True), wanted)) if wanted - non_ops else []
+    rows: list[Row] = []
+    if wanted - non_ops:
+        rows += _run("ops", functools.partial(offered, specs, edges=True), wanted, () if args.ops else specs)
     if ATTENTION in wanted:
         layers = tuple(sglang_ops.EXAMPLES[model] for model in models if model in sglang_ops.EXAMPLES)
         rows += _run(ATTENTION, functools.partial(sglang_ops.suite, layers, edges=True))
@@ -75,10 +78,13 @@ def run(args: argparse.Namespace) -> int:
     return 0 if report["ok"] else 1
 
 
-def _run(name: str, suite: Suite, wanted: set[str] | None = None) -> Iterator[Row]:
-    """Runs a suite's trials, or only those of the `wanted` ops and op families."""
+def _run(name: str, suite: Suite, wanted: set[str] | None = None, ahead: Specs = ()) -> Iterator[Row]:
+    """Runs a suite's trials, or only those of the `wanted` ops and op families.
+
+    The kernels of the layers in `ahead` are compiled on spare cores meanwhile.
+    """
     print(f"Loading {name}...", file=sys.stderr)
-    with contextlib.closing(Checker(suite)) as checker:
+    with contextlib.closing(Checker(suite, ahead)) as checker:
         trials = [trial for trial in checker.trials() if wanted is None or wanted & {trial.op, family_of(trial.op)}]
         if checker.unable:
             yield _row(Trial(name, "-", "every case"), Outcome(checker.unable))

@@ -6,10 +6,18 @@ from sglang_xpu.ops.core.cases import Maker
 from sglang_xpu.ops.core.spec import Specs
 
 
-def load_kernels(specs: Specs) -> None:
-    """Compiles and loads our Triton kernels for these layers, without launching them."""
-    with launch.intercept(launch.Launch.load):
+def launches(specs: Specs) -> list[launch.Launch]:
+    """Returns a launch of every kernel variant that these layers need, on meta tensors. Variants may repeat."""
+    found: list[launch.Launch] = []
+    with launch.intercept(found.append):
         for op in ops.declared().values():
             for case in op.checked_cases(specs):
                 if providers.choice(op.name).provider == "triton":
                     op.triton(**case.build(Maker("meta", case.dtype)))
+    return found
+
+
+def load_kernels(specs: Specs) -> None:
+    """Compiles and loads our Triton kernels for these layers, without launching them."""
+    for each in launches(specs):
+        each.load()

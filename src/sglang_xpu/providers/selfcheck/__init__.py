@@ -22,7 +22,7 @@ def ensure(specs: Specs, names: Iterable[str], retiled: Suite = tuple) -> None:
     tile sizes, by default none. If such a kernel fails, it runs with SGLang's tile sizes.
     """
     began = time.perf_counter()
-    with contextlib.closing(Record(functools.partial(_suite, specs, retiled))) as record:
+    with contextlib.closing(Record(functools.partial(_suite, specs, retiled), specs)) as record:
         served = [f"{name}={provider}" for name in names if (provider := _check_op(record, specs, name))]
         _check_retiled(record, retiled)
     logger.info(

@@ -1,10 +1,13 @@
 """Runs the self-check's trials in a subprocess, which is replaced when a trial kills it or breaks its device."""
 
+import contextlib
 import signal
 
 from sglang_xpu import device
 from sglang_xpu.child import Child, Crashed, Failed, Raised
 from sglang_xpu.ops.core import tiles
+from sglang_xpu.ops.core.spec import Specs
+from sglang_xpu.providers.selfcheck import compilers
 from sglang_xpu.providers.selfcheck.runner import Runner
 from sglang_xpu.providers.selfcheck.trial import Outcome, Suite, Trial
 
@@ -14,10 +17,14 @@ START_LIMIT = 300
 
 
 class Checker:
-    """The subprocess starts when it is first needed, on this process's GPU and with this process's tiles."""
+    """The subprocess starts when it is first needed, on this process's GPU and with this process's tiles.
 
-    def __init__(self, suite: Suite) -> None:
-        self._suite = suite
+    While it runs, other processes compile the kernels of the layers in `specs` ahead of it.
+    """
+
+    def __init__(self, suite: Suite, specs: Specs = ()) -> None:
+        self._suite, self._specs = suite, specs
+        self._processes = contextlib.ExitStack()
         self._child: Child | None = None
         self._trials: list[Trial] = []
         self.unable: str | None = None  # why the subprocess cannot start
@@ -39,15 +46,16 @@ class Checker:
         return outcome
 
     def close(self) -> None:
-        if self._child:
-            self._child.close()
-            self._child = None
+        self._processes.close()
+        self._child = None
 
     def _start(self) -> Child | None:
         """Returns the running subprocess, or None if it cannot start."""
         if self._child is None and self.unable is None:
             try:
-                self._child = Child(START_LIMIT)
+                self._child = self._processes.enter_context(Child(START_LIMIT))
+                if self._specs:
+                    compilers.start(self._specs, self._processes)
                 self._child.hold(Runner, self._suite, device.module().current_device(), tiles.adopted())
                 self._trials = self._child.call(Runner.trials)
                 self._child.limit = CASE_LIMIT

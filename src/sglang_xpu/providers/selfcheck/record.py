@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
 from sglang_xpu import settings
+from sglang_xpu.ops.core.spec import Specs
 from sglang_xpu.providers.selfcheck.checker import Checker
 from sglang_xpu.providers.selfcheck.saved import Failures, Saved
 from sglang_xpu.providers.selfcheck.trial import Suite, Trial
@@ -40,11 +41,11 @@ class Failure(NamedTuple):
 
 
 class Record:
-    def __init__(self, suite: Suite) -> None:
+    def __init__(self, suite: Suite, specs: Specs = ()) -> None:
         self.saved = Saved()
         self.known = self.saved.read()
         self.new_outcomes: Failures = {}
-        self.checker = Checker(suite)
+        self.checker = Checker(suite, specs)
         self.ran = 0
         self.ordinary = False  # whether calling compiled kernels directly has failed, so all use Triton's launcher
 
