@@ -1,6 +1,7 @@
 """Runs the two stages of a compile: Intel's Triton makes SPIR-V, and ocloc turns that into machine code.
 
-The results of each stage are cached under a hash of its inputs.
+The results of each stage are cached on disk under a hash of its inputs. `make intel`, the interpreter and the cost
+model share that cache.
 """
 
 import functools
@@ -12,13 +13,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from tools.intel import toolchain
+from tools.intel import source, toolchain
 from tools.intel.variant import Variant
 
 SUB_GROUP_SIZES = {"bmg": [16, 32], "pvc": [16, 32], "dg2": [8, 16, 32]}  # ocloc reports the other properties.
@@ -42,7 +43,7 @@ class CompileError(RuntimeError):
 class Spirv:
     """The SPIR-V that Intel's Triton made for a variant, and its metadata."""
 
-    code: bytes
+    folder: Path = field(repr=False)
     entry: str
     warps: int
     warp_size: int
@@ -51,10 +52,19 @@ class Spirv:
     has_dot: bool
     has_float64: bool
 
+    @property
+    def code(self) -> bytes:
+        return (self.folder / "kernel.spv").read_bytes()
+
+    @property
+    def ttgir(self) -> str:
+        """Triton's IR with its layouts. A `convert_layout` or `local_alloc` there is what uses shared memory."""
+        return (self.folder / "kernel.ttgir").read_text()
+
 
 @dataclass(frozen=True)
-class Binary:
-    """Statistics of a kernel's machine code. Bytes are per hardware thread, and instruction counts are static."""
+class Statistics:
+    """What a kernel's machine code holds. Bytes are per hardware thread, and instruction counts are static."""
 
     registers: int
     spilled_bytes: int
@@ -64,13 +74,40 @@ class Binary:
     instructions: int
 
 
+@dataclass(frozen=True)
+class Binary(Statistics):
+    """A kernel's machine code, as files in the cache."""
+
+    folder: Path = field(repr=False)
+
+    @property
+    def listing(self) -> str:
+        return (self.folder / "kernel.asm").read_text()
+
+    @property
+    def ze_info(self) -> str:
+        """The metadata from which the driver sets up a launch."""
+        return (self.folder / "kernel.ze_info").read_text()
+
+    @property
+    def constants(self) -> bytes:
+        return (self.folder / "kernel.constants").read_bytes()
+
+    @property
+    def digest(self) -> str:
+        """A hash of the machine code, which two variants may share."""
+        return hashlib.sha256(repr((self.listing, self.ze_info, self.constants)).encode()).hexdigest()
+
+
 @functools.cache
 def features(gpu_family: str) -> dict[str, Any]:
     """Returns the device properties that a driver would report to Triton."""
-    with tempfile.TemporaryDirectory() as folder:
-        extensions = _run(
-            [*toolchain.ocloc(), "query", "CL_DEVICE_EXTENSIONS", "-device", gpu_family], Path(folder)
-        ).split()
+
+    def make(folder: Path) -> None:
+        listed = _run([*toolchain.ocloc(), "query", "CL_DEVICE_EXTENSIONS", "-device", gpu_family], folder)
+        (folder / "facts.json").write_text(json.dumps(listed.split()))
+
+    extensions = _facts(_cached((toolchain.versions(), gpu_family), make))
     optional = ("subgroup_matrix_multiply_accumulate", "subgroup_2d_block_io", "bfloat16_conversions")
     return {
         "sub_group_sizes": SUB_GROUP_SIZES[gpu_family],
@@ -92,52 +129,63 @@ def to_spirv(variant: Variant, device: dict[str, Any]) -> Spirv:
             [sys.executable, "-S", str(_WORKER), str(toolchain.triton_site()), json.dumps(device)], folder, environment
         )
 
-    worker_sources = [path.read_text() for path in (_WORKER, _WORKER.with_name("backports.py"))]
-    kept = _cached((toolchain.TRITON, worker_sources, variant.job, device), make)
-    return Spirv((kept / "kernel.spv").read_bytes(), **json.loads((kept / "facts.json").read_text()))
+    kept = _cached((toolchain.TRITON, _worker_digest(), variant.job, device), make)
+    return Spirv(kept, **_facts(kept))
 
 
 def to_binary(spirv: Spirv, gpu_family: str) -> Binary:
     """Compiles SPIR-V as the driver would, and returns the build that Triton would launch."""
-    binary = _build(spirv.code, gpu_family, spirv.grf_mode)
+    binary = _build(spirv, gpu_family, spirv.grf_mode)
     if spirv.grf_mode == "default" and binary.spilled_bytes > REBUILD_ABOVE and spirv.warps <= 32:
-        return _build(spirv.code, gpu_family, "256")
+        return _build(spirv, gpu_family, "256")
     return binary
 
 
-def _build(code: bytes, gpu_family: str, grf_mode: str) -> Binary:
+@functools.cache
+def _worker_digest() -> str:
+    return source.digest([_WORKER, *_WORKER.parent.glob("backports/*.py")])
+
+
+def _build(spirv: Spirv, gpu_family: str, grf_mode: str) -> Binary:
     def make(folder: Path) -> None:
-        (folder / "input.spv").write_bytes(code)
         ocloc, device = toolchain.ocloc(), ("-device", gpu_family)
-        flags = ("-options", _REGISTER_FLAGS[grf_mode])
-        _run([*ocloc, "compile", "-spirv_input", "-file", "input.spv", "-o", "kernel.bin", *device, *flags], folder)
-        _run([*ocloc, "disasm", "-file", "kernel.bin", "-dump", "dump", *device], folder)
-        sections = [path for path in folder.glob("dump/.text.*.asm") if "Intel_Symbol_Table" not in path.name]
-        facts = _read((folder / "dump/.ze_info").read_text(), "".join(path.read_text() for path in sections))
+        files = ("-spirv_input", "-file", str(spirv.folder / "kernel.spv"), "-o", "output.bin")
+        _run([*ocloc, "compile", *files, *device, "-options", _REGISTER_FLAGS[grf_mode]], folder)
+        _run([*ocloc, "disasm", "-file", "output.bin", "-dump", "dump", *device], folder)
+        sections = {"asm": f".text.{spirv.entry}.asm", "ze_info": ".ze_info", "constants": ".data.const"}
+        for suffix, name in sections.items():
+            section = folder / "dump" / name
+            (folder / f"kernel.{suffix}").write_bytes(section.read_bytes() if section.exists() else b"")
+        facts = _read((folder / "kernel.ze_info").read_text(), (folder / "kernel.asm").read_text())
         if not facts.instructions:
             raise CompileError("ocloc reported success, but the binary holds no code")
         (folder / "facts.json").write_text(json.dumps(vars(facts)))
 
-    kept = _cached((toolchain.versions(), code, gpu_family, grf_mode), make)
-    return Binary(**json.loads((kept / "facts.json").read_text()))
+    switches = sorted(item for item in os.environ.items() if item[0].startswith("IGC_"))  # The compiler reads these.
+    kept = _cached((toolchain.versions(), switches, spirv.code, gpu_family, grf_mode), make)
+    return Binary(folder=kept, **_facts(kept))
 
 
-def _read(metadata: str, assembly: str) -> Binary:
+def _read(ze_info: str, listing: str) -> Statistics:
     def stated(name: str) -> int:
-        return max(map(int, re.findall(rf"\b{name}:\s*(\d+)", metadata)), default=0)
+        return max(map(int, re.findall(rf"\b{name}:\s*(\d+)", ze_info)), default=0)
 
-    return Binary(
+    return Statistics(
         registers=stated("grf_count"),
         spilled_bytes=stated("spill_size"),
         private_bytes=stated("private_size"),
-        dpas=len(re.findall(r"\bdpasw?\.\d", assembly)),
-        block_loads=len(re.findall(r"rd:[1-9]\d*; load_block2d", assembly)),  # A prefetch has rd:0.
-        instructions=len(re.findall(r"\(\d+\|M\d+\)", assembly)),
+        dpas=len(re.findall(r"\bdpasw?\.\d", listing)),
+        block_loads=len(re.findall(r"rd:[1-9]\d*; load_block2d", listing)),  # A prefetch has rd:0.
+        instructions=len(re.findall(r"\(\d+\|M\d+\)", listing)),
     )
 
 
+def _facts(folder: Path) -> Any:
+    return json.loads((folder / "facts.json").read_text())
+
+
 def _cached(inputs: tuple[Any, ...], make: Callable[[Path], None]) -> Path:
-    """Returns a folder with the results of `make` for these inputs. Failures are not cached."""
+    """Returns a folder with the `facts.json` and `kernel.*` that `make` writes. Failures are not cached."""
     store = toolchain.HOME / "compiled"
     store.mkdir(parents=True, exist_ok=True)
     kept = store / hashlib.sha256(repr(inputs).encode()).hexdigest()
@@ -147,7 +195,7 @@ def _cached(inputs: tuple[Any, ...], make: Callable[[Path], None]) -> Path:
                 folder = Path(work)
                 make(folder)
                 (folder / "kept").mkdir()
-                for result in (*folder.glob("kernel.spv"), folder / "facts.json"):
+                for result in (*folder.glob("kernel.*"), folder / "facts.json"):
                     result.rename(folder / "kept" / result.name)
                 (folder / "kept").rename(kept)
     return kept

@@ -1,4 +1,4 @@
-"""Finds the launches that the ops make at real models' shapes. It uses meta tensors, so it allocates no memory."""
+"""Catches the launches that a call makes, and builds them with Intel's compilers."""
 
 import contextlib
 import functools
@@ -13,6 +13,7 @@ from sglang_xpu.ops.core import launch
 from sglang_xpu.ops.core.cases import Maker
 from sglang_xpu.ops.core.op import Op
 from sglang_xpu.ops.core.spec import Specs
+from tools.intel import compiler
 from tools.intel.variant import Variant, specialise
 
 Handler = Callable[[Variant, tuple[int, ...], list[tuple[str, Any]]], None]
@@ -30,6 +31,28 @@ class Use:
     @property
     def ours(self) -> bool:
         return not self.op.startswith("sglang")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of a kernel. It is compiled when `spirv` or `binary` is first read."""
+
+    variant: Variant
+    gpu_family: str
+    grid: tuple[int, int, int]
+    arguments: list[tuple[str, Any]]  # Triton's type, such as "*fp16" or "i32", and the value of each run-time argument
+
+    @property
+    def name(self) -> str:
+        return self.variant.name
+
+    @functools.cached_property
+    def spirv(self) -> compiler.Spirv:
+        return compiler.to_spirv(self.variant, compiler.features(self.gpu_family))
+
+    @functools.cached_property
+    def binary(self) -> compiler.Binary:
+        return compiler.to_binary(self.spirv, self.gpu_family)
 
 
 _handlers: list[Handler] = []
@@ -61,8 +84,23 @@ def diverted(handler: Handler) -> Iterator[None]:
         _handlers.pop()
 
 
+@contextlib.contextmanager
+def building(handler: Callable[[Launch], None], gpu: device.Device = device.FAMILIES["bmg"]) -> Iterator[None]:
+    """Plans each op for `gpu`, and passes each launch to `handler` instead of running it."""
+
+    def hand_over(variant: Variant, grid: tuple[int, ...], arguments: list[tuple[str, Any]]) -> None:
+        x, y, z, *_ = *grid, 1, 1
+        handler(Launch(variant, gpu.family, (x, y, z), arguments))
+
+    with device.assume(gpu), diverted(hand_over):
+        yield
+
+
 def uses(op: Op, gpu_family: str, models: Mapping[str, Specs]) -> list[Use]:
-    """Returns each distinct variant that `op` launches on a GPU family. There are none if the op declines it."""
+    """Returns each distinct variant that `op` launches on a GPU family, which is none if the op declines it.
+
+    The cases have real models' shapes, and their tensors are on the meta device.
+    """
     found: dict[Variant, Use] = {}
     target = device.FAMILIES[gpu_family]
     if op.declines(target):

@@ -34,7 +34,7 @@ def _cell(verdicts: list[Verdict]) -> str:
 def line(verdict: Verdict) -> str:
     """Describes one build, with the details needed to find its launch."""
     use, binary = verdict.use, verdict.binary
-    outcome = verdict.failure or verdict.warning or " ".join(f"{key}={value}" for key, value in vars(binary).items())
+    outcome = verdict.failure or verdict.warning or f"{binary}, in {binary.folder}"
     level = "FAILED" if verdict.failure else "WARNING" if verdict.warning else "ok"
     settings = " ".join(f"{key}={value}" for key, value in use.variant.settings.items())
     return f"{level} {use.variant.name} on {use.gpu_family}: {outcome}\n    {use.op}: {use.call}\n    {settings}"

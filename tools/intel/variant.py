@@ -1,6 +1,5 @@
 """Works out what Triton's JIT would compile for one launch: the kernel, its argument types, constants and options."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +9,8 @@ from triton.runtime import JITFunction
 from triton.runtime.jit import create_function_from_signature
 
 from tools.intel.source import PRELUDE, Modules
+
+_prepared: dict[Callable[..., Any], tuple[Modules, str, Callable[..., Any], list[str]]] = {}
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,9 @@ class Variant:
 
 def specialise(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Variant, list[tuple[str, Any]]]:
     """Returns the variant that `kernel[grid](*args, **kwargs)` needs, and each run-time argument's type and value."""
-    modules, module, binder, constexprs = _prepared(kernel)
+    if kernel.fn not in _prepared:
+        _prepared[kernel.fn] = _prepare(kernel)
+    modules, module, binder, constexprs = _prepared[kernel.fn]
     modules = Modules(modules)
     bound, kinds, options = binder(*args, **kwargs)
     constants, multiples_of_16, runtime = [], [], []
@@ -37,9 +40,10 @@ def specialise(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> t
             if leaf_hint == "D":
                 multiples_of_16.append(path)
     name = kernel.fn.__name__
+    signature = "".join(f"{key!r}: {modules.expression(kind)}, " for key, (kind, _) in zip(bound, kinds, strict=True))
     job = (
         f"{PRELUDE}from {module} import {name} as KERNEL\n"
-        f"SIGNATURE = { ({argument: kind for argument, (kind, _) in zip(bound, kinds, strict=True)}) }\n"
+        f"SIGNATURE = {{{signature}}}\n"
         f"CONSTANTS = {{{', '.join(constants)}}}\n"
         f"MULTIPLES_OF_16 = {multiples_of_16}\n"
         f"OPTIONS = {dict(sorted(options.items()))}\n"
@@ -47,8 +51,7 @@ def specialise(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> t
     return Variant(job, name, modules, {key: bound[key] for key in constexprs} | options), runtime
 
 
-@functools.cache
-def _prepared(kernel: Any) -> tuple[Modules, str, Callable[..., Any], list[str]]:
+def _prepare(kernel: Any) -> tuple[Modules, str, Callable[..., Any], list[str]]:
     # An interpreted kernel keeps its decorator's arguments, from which we rebuild the JIT's specialisation rules.
     jit = kernel if isinstance(kernel, JITFunction) else JITFunction(kernel.fn, **kernel.kwargs)
     modules = Modules()
