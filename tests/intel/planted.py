@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from sglang_xpu.ops.core.cases import Cases, Work, case
+from sglang_xpu.ops.core.casts import cast_reduced
 from sglang_xpu.ops.core.launch import kernel
 from sglang_xpu.ops.core.op import Op
 from sglang_xpu.ops.core.spec import Spec
@@ -39,6 +40,24 @@ def square(x: tl.tensor, out: tl.tensor, steps: tl.int32, SIZE: tl.constexpr, HO
     tl.store(out + at, tile.to(out.dtype.element_ty))
 
 
+@kernel
+def two_sums(x: tl.tensor, out: tl.tensor, SAFE: tl.constexpr):
+    """The smallest kernel that we know IGC 2.40 to miscompile, unless SAFE. Its second sum is garbage."""
+    row = tl.arange(0, 2)
+    sums = tl.sum(tl.load(x + row[:, None] * 1024 + tl.arange(0, 1024)[None, :]), 1)
+    tl.store(out + row, cast_reduced(sums, tl.float16) if SAFE else sums.to(tl.float16))
+
+
+def sums_op(safe):
+    def run(x):
+        out = x.new_empty(2, dtype=torch.float16)
+        two_sums((1,), x, out, SAFE=safe, num_warps=4, warp_size=16)
+        return out
+
+    cases = [case(lambda make: {"x": make.normal(2, 1024, dtype=torch.float32)}, torch.float16)]
+    return _declare(lambda x: x.sum(1).half(), run, cases)
+
+
 def op(how, size=16, dtype=torch.float32, **options):
     def run(x):
         out = torch.empty_like(x)
@@ -49,4 +68,8 @@ def op(how, size=16, dtype=torch.float32, **options):
         return 2 * x
 
     cases = [case(lambda make, size: {"x": make.normal(size, size)}, dtype, size=size)]
-    return Op("planted", double, double, run, Cases(Spec, cases, lambda spec: cases, lambda x: Work(x.nbytes)))
+    return _declare(double, run, cases)
+
+
+def _declare(reference, run, cases):
+    return Op("planted", reference, reference, run, Cases(Spec, cases, lambda spec: cases, lambda x: Work(x.nbytes)))

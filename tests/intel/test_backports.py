@@ -1,5 +1,6 @@
 """The rig's Triton 3.3 accepts what the later versions accept, and gives 2D block loads only where they would."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import pytest
@@ -64,7 +65,8 @@ class Operands(NamedTuple):
     absent: Any
 
 
-class Recipe(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Recipe:
     step: Any
     sizes: tuple[int, int]
 

@@ -66,6 +66,16 @@ def test_a_spill_fails_under_the_recorded_compiler_and_warns_under_another(
     assert "with 256 registers" in printed  # the driver's second build is the one that counts
 
 
+@pytest.mark.parametrize("gpu_family", ["bmg", "pvc"])
+def test_the_miscompiled_cast_fails_and_its_safe_spelling_passes(make_intel, gpu_family):
+    assert make_intel(planted.sums_op(safe=True), gpu_family)[0] == 0
+    if toolchain.versions() != toolchain.RECORDED:
+        pytest.skip("another version of the compiler may not have this fault")
+    status, printed = make_intel(planted.sums_op(safe=False), gpu_family)
+    assert status == 1
+    assert f"FAILED two_sums on {gpu_family}: is miscompiled" in printed
+
+
 def test_nothing_is_compiled_where_an_op_declines(make_intel):
     op = planted.op("dot", dtype=torch.float16)
     op = dataclasses.replace(op, declines=lambda device: None if device.matrix_units else "no matrix units")

@@ -19,13 +19,14 @@ from typing import Any
 
 from filelock import FileLock
 
-from tools.intel import source, toolchain
+from tools.intel import source, toolchain, visa
 from tools.intel.variant import Variant
 
 SUB_GROUP_SIZES = {"bmg": [16, 32], "pvc": [16, 32], "dg2": [8, 16, 32]}  # ocloc reports the other properties.
 GPU_FAMILIES = tuple(SUB_GROUP_SIZES)
 REBUILD_ABOVE = 1000  # Spilled bytes at which Intel's Triton 3.6 to 3.8 builds again, with 256 registers.
 TIME_LIMIT = 240  # Seconds for one step. Only a kernel that spills very badly comes near it.
+_REGISTER_BYTES = {"bmg": 64, "pvc": 64, "dg2": 32}
 _REGISTER_FLAGS = {
     "default": "",
     "128": "-cl-intel-128-GRF-per-thread",
@@ -78,6 +79,7 @@ class Statistics:
 class Binary(Statistics):
     """A kernel's machine code, as files in the cache."""
 
+    overrun: str | None  # An instruction that shows a miscompile: it reaches outside its variable.
     folder: Path = field(repr=False)
 
     @property
@@ -147,10 +149,12 @@ def _worker_digest() -> str:
 
 
 def _build(spirv: Spirv, gpu_family: str, grf_mode: str) -> Binary:
+    options = ("-options", _REGISTER_FLAGS[grf_mode], "-internal_options", "-ze-emit-zebin-visa-sections")
+
     def make(folder: Path) -> None:
         ocloc, device = toolchain.ocloc(), ("-device", gpu_family)
         files = ("-spirv_input", "-file", str(spirv.folder / "kernel.spv"), "-o", "output.bin")
-        _run([*ocloc, "compile", *files, *device, "-options", _REGISTER_FLAGS[grf_mode]], folder)
+        _run([*ocloc, "compile", *files, *device, *options], folder)
         _run([*ocloc, "disasm", "-file", "output.bin", "-dump", "dump", *device], folder)
         sections = {"asm": f".text.{spirv.entry}.asm", "ze_info": ".ze_info", "constants": ".data.const"}
         for suffix, name in sections.items():
@@ -159,10 +163,11 @@ def _build(spirv: Spirv, gpu_family: str, grf_mode: str) -> Binary:
         facts = _read((folder / "kernel.ze_info").read_text(), (folder / "kernel.asm").read_text())
         if not facts.instructions:
             raise CompileError("ocloc reported success, but the binary holds no code")
-        (folder / "facts.json").write_text(json.dumps(vars(facts)))
+        overrun = visa.first_overrun((folder / "dump/.visaasm").read_text(), _REGISTER_BYTES[gpu_family])
+        (folder / "facts.json").write_text(json.dumps(vars(facts) | {"overrun": overrun}))
 
     switches = sorted(item for item in os.environ.items() if item[0].startswith("IGC_"))  # The compiler reads these.
-    kept = _cached((toolchain.versions(), switches, spirv.code, gpu_family, grf_mode), make)
+    kept = _cached((toolchain.versions(), switches, spirv.code, gpu_family, options), make)
     return Binary(folder=kept, **_facts(kept))
 
 

@@ -5,6 +5,7 @@ Each function becomes one module, named after its content and its imports, so th
 """
 
 import ast
+import dataclasses
 import hashlib
 import inspect
 import textwrap
@@ -39,12 +40,17 @@ class Modules(dict[str, str]):
             return f"__import__('collections').namedtuple({value.__name__!r}, {value._fields})"
         if hasattr(value, "_fields"):
             return f"{self.expression(type(value))}(*{self.expression(tuple(value))})"
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            properties = [name for name, _ in inspect.getmembers(type(value), lambda item: isinstance(item, property))]
+            names = [*(field.name for field in dataclasses.fields(value)), *properties]
+            record = f"__import__('dataclasses').make_dataclass({type(value).__name__!r}, {names}, frozen=True)"
+            return f"{record}(*{self.expression(tuple(getattr(value, name) for name in names))})"
         if isinstance(value, tuple):
             return f"({''.join(f'{self.expression(item)}, ' for item in value)})"
         if value is None or isinstance(value, bool | int | float | str):
             return repr(value)
         raise TypeError(
-            f"{value!r} cannot be handed to Intel's Triton: use constants, dtypes, tuples and jit functions by name"
+            f"{value!r} cannot be handed to Intel's Triton: use constants, dtypes, records and jit functions"
         )
 
     def add(self, function: Callable[..., Any], decorator: str = "jit") -> str:

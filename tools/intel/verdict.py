@@ -37,6 +37,9 @@ def judge(use: Use) -> Verdict:
         return Verdict(use, failure=f"does not compile: {error}")
     if excess := _past_limits(spirv, use.gpu_family, binary.registers):
         return Verdict(use, binary, failure=excess)
+    if binary.overrun:
+        cause = f"`{binary.overrun}` is outside its variable. If it is a cast to float16, use `cast_reduced`"
+        return Verdict(use, binary, failure=f"is miscompiled: {cause}")
     if use.ours and spirv.has_dot and not binary.dpas:
         return Verdict(use, binary, failure="gets no DPAS for its tl.dot")
     if use.ours and binary.spilled_bytes > SPILL_LIMIT:

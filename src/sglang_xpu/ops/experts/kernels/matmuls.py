@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from sglang_xpu.ops.activation.kernels import apply_activation
+from sglang_xpu.ops.core.casts import cast_reduced
 from sglang_xpu.ops.core.launch import kernel
 from sglang_xpu.ops.quant.kernels.row import row_matmul
 from sglang_xpu.ops.quant.kernels.tile import tile_matmul
@@ -104,7 +105,7 @@ def expert_row(
         CODE, GROUP, UNIT, CHOICES, SPANS,
     )  # fmt: skip
     total = _epilogue(total[None, :], limit, alpha, FUNCTION, PAIRING) * scale
-    tl.store(out + row * width + column[None, :], total.to(out.dtype.element_ty), column[None, :] < width)
+    tl.store(out + row * width + column[None, :], cast_reduced(total, out.dtype.element_ty), column[None, :] < width)
 
 
 @kernel

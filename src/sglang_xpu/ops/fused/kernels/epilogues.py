@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from sglang_xpu.ops.activation.kernels import apply_activation
+from sglang_xpu.ops.core.casts import cast_reduced
 from sglang_xpu.ops.core.launch import kernel
 from sglang_xpu.ops.fused.kernels.update import expand, load_factors, sum_parts, tail, token_workspace
 from sglang_xpu.ops.lora.kernels.pool import load_adapter
@@ -108,7 +109,7 @@ def fused_swiglu(
         CODE, GROUP, UNIT, SPANS, PARTS, 2, MAX_RANK, RANKS, OWNERS,
     )  # fmt: skip
     out = out + tl.program_id(0) * width + pair
-    tl.store(out, (apply_activation(gate, "silu") * up).to(out.dtype.element_ty), pair < width)
+    tl.store(out, cast_reduced(apply_activation(gate, "silu") * up, out.dtype.element_ty), pair < width)
 
 
 @kernel
@@ -170,5 +171,5 @@ def fused_rope(
         first, second = first * factor * first_gain.to(tl.float32), second * factor * second_gain.to(tl.float32)
     out += token * outputs + head * SIZE + within
     first, second = rotate(first, second, cos.to(tl.float32), sin.to(tl.float32))
-    tl.store(out, first.to(out.dtype.element_ty), real)
-    tl.store(out + PAIR_GAP, second.to(out.dtype.element_ty), real)
+    tl.store(out, cast_reduced(first, out.dtype.element_ty), real)
+    tl.store(out + PAIR_GAP, cast_reduced(second, out.dtype.element_ty), real)

@@ -2,6 +2,7 @@
 
 import triton.language as tl
 
+from sglang_xpu.ops.core.casts import cast_reduced
 from sglang_xpu.ops.core.launch import kernel
 from sglang_xpu.ops.fused.kernels.update import shrink
 from sglang_xpu.ops.quant.kernels.row import row_matmul
@@ -61,7 +62,7 @@ def fused_row(
             x + token * inputs, codes, scales, zeros, order, bias, None, None, n, n < outputs, 1, outputs, units,
             inputs, CODE, GROUP, UNIT, 1, SPANS,
         )  # fmt: skip
-        tl.store(out + token * outputs + n, total.to(out.dtype.element_ty), n < outputs)
+        tl.store(out + token * outputs + n, cast_reduced(total, out.dtype.element_ty), n < outputs)
 
 
 @kernel

@@ -5,6 +5,7 @@ The package's docstring defines the arguments. Triton specialises on `outputs`, 
 
 import triton.language as tl
 
+from sglang_xpu.ops.core.casts import cast_reduced
 from sglang_xpu.ops.core.launch import kernel
 from sglang_xpu.ops.quant.kernels.row import row_matmul
 from sglang_xpu.ops.quant.kernels.tile import tile_matmul, weight_tile
@@ -57,7 +58,7 @@ def quant_row(
         1,  # CHOICES
         SPANS,
     )
-    tl.store(out + row * outputs + n, total.to(out.dtype.element_ty), real)
+    tl.store(out + row * outputs + n, cast_reduced(total, out.dtype.element_ty), real)
 
 
 @kernel
