@@ -7,6 +7,7 @@ from tests.harness import TOLERANCE, models, reference, serve
 
 SLOTS = 3
 CHUNK = 16
+PAGE = 64  # the prefix cache keeps whole pages, and none is larger than this
 OVERLAP = {"enable_lora_overlap_loading": True, "max_host_loras": 2 * SLOTS}
 
 # Of different ranks, modules and layers, so that whatever one leaves in a slot would show in the next.
@@ -64,7 +65,7 @@ def load_and_unload(engine):
     for seed, config in [(10, ADAPTERS["wide"]), (11, ADAPTERS["sparse"])]:
         folder = models.adapter(engine.model, seed, **config)
         assert engine.load_lora_adapter("guest", folder).success
-        right(engine, ["guest"], adapters={"guest": folder}, score_prompt=False)
+        right(engine, ["guest"], [reference.prompt(PAGE + 1)], adapters={"guest": folder}, score_prompt=False)
         assert engine.unload_lora_adapter("guest").success
         assert "guest" not in resident(engine)
 
@@ -97,7 +98,7 @@ def slot_reuse(engine):
 
 
 def radix_cache(engine):
-    prompt = reference.prompt(9, seed=20)
+    prompt = reference.prompt(PAGE, seed=20)
     right(engine, ["wide"], [prompt], new_tokens=1)
     again = right(engine, ["wide", "narrow", None], [[*prompt, 7]] * 3, new_tokens=1, score_prompt=False)
     assert [info["cached_tokens"] for info in again] == [len(prompt), 0, 0]

@@ -23,7 +23,7 @@ def launch(model, **options):
     return serve(model, **usual | {"attention_backend": "triton"} | options)
 
 
-def assert_right(engine, new_tokens=4, hit=21):
+def assert_right(engine, new_tokens=4):
     """Prompts in chunks and decode in a graph; then the same prompts from the cache, and eager decode."""
     limit = reference.bound(engine.model, engine.get_server_info()["dtype"])
     with engine.recording() as ran:
@@ -32,7 +32,7 @@ def assert_right(engine, new_tokens=4, hit=21):
     again = engine.compare([None] * 3, longer, new_tokens, score_prompt=False)
     print(f"errors {first.error:.2g} and {again.error:.2g}, bound {limit:.2g}")
     assert first.error < limit and again.error < limit
-    assert ran.replays and again.outputs[0]["meta_info"]["cached_tokens"] >= hit
+    assert ran.replays and again.outputs[0]["meta_info"]["cached_tokens"] >= 16  # a page is no larger than a chunk
     return first
 
 
@@ -72,7 +72,7 @@ def assert_checked(engine):
 )
 def test_a_model_agrees_with_transformers(build, options):
     with launch(build(), **options) as engine:
-        assert_right(engine, hit=20)
+        assert_right(engine)
         assert ours(engine.since_launch()) == {"decode", "prefill", "prompt", "store"}
         assert_checked(engine)
 
@@ -95,8 +95,8 @@ def test_torch_serves_a_window_in_graphs():
 
 
 def test_a_long_context_is_split():
-    model, prompt = models.llama(max_position_embeddings=1024, num_hidden_layers=1), reference.prompt(530)
-    with launch(model, chunked_prefill_size=520, graphs=False) as engine:
+    model, prompt = models.llama(max_position_embeddings=1024, num_hidden_layers=1), reference.prompt(586)
+    with launch(model, chunked_prefill_size=576, graphs=False) as engine:
         with engine.recording() as ran:
             assert engine.compare([None], [prompt]).error < reference.bound(model)
         assert ran.kernels["paged_merge"] >= 3
@@ -204,7 +204,7 @@ def test_an_8_bit_cache_takes_its_scales_and_never_holds_nan(env):
 def test_deterministic_inference_gives_the_same_bits_in_any_batch():
     """On the simulator, torch's products on the CPU depend on the batch, so there the values need only be right."""
     model = models.llama(max_position_embeddings=2048)
-    prompt = reference.prompt(1200 if ON_GPU else 40)
+    prompt = reference.prompt(1200 if ON_GPU else 75)
     options = {"chunked_prefill_size": 4096, "max_total_tokens": 8192, "enable_deterministic_inference": True}
     with launch(model, **options) as engine:
 
@@ -215,7 +215,7 @@ def test_deterministic_inference_gives_the_same_bits_in_any_batch():
 
         alone = logprobs()
         engine.flush_cache()
-        engine.generate(input_ids=prompt[:29], sampling_params={"max_new_tokens": 1})
+        engine.generate(input_ids=prompt[:69], sampling_params={"max_new_tokens": 1})
         assert logprobs(*PROMPTS) == alone or not ON_GPU
         assert ours(engine.since_launch()) == {"decode", "prefill", "store"}
         assert_checked(engine)

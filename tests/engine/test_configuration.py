@@ -60,7 +60,7 @@ def test_each_request_takes_its_own_table_of_longrope():
     """The cache must not hand a short one's start to a long one. The prompt of 30 tokens outgrows its table."""
     words, network = reference.prompt(50), reference.load_network(phi())
     with serve(phi(), env=QUICK, graphs=True, chunked_prefill_size=16) as engine:
-        for prompts in [words[:10], words], [words[:30], words[:45], words[:12]]:
+        for prompts in [words[:17], words], [words[:30], words[:45], words[:19]]:
             sampling = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
             outputs = engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True)
             for ids, output in zip(prompts, outputs, strict=True):
@@ -69,7 +69,7 @@ def test_each_request_takes_its_own_table_of_longrope():
                 right = [step[token].item() for step, token in zip(steps, new, strict=True)]
                 assert list(served) == pytest.approx(right, abs=TOLERANCE), len(ids)
     long, short = (output["meta_info"]["cached_tokens"] for output in outputs[1:])
-    assert long == 44 and short >= 10  # so both came from the cache
+    assert (long, short) == (32, 16)  # so both came from the cache, in pages of 16
 
 
 @pytest.mark.simulator

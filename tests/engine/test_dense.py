@@ -53,7 +53,7 @@ def test_a_long_prefill_and_its_cached_prefix(llama):
     assert_right(llama.compare(["r24", "r8"], [prompt, prompt[:70]], new_tokens=1))
     again = llama.compare(["r24", "r1"], [[*prompt, 5, 6], prompt[:20]], score_prompt=False)
     assert again.error < TOLERANCE
-    assert [output["meta_info"]["cached_tokens"] for output in again.outputs] == [150, 0]
+    assert [output["meta_info"]["cached_tokens"] for output in again.outputs] == [128, 0]  # two whole pages
 
 
 def test_a_batch_with_no_adapter_launches_no_lora_kernel(llama):

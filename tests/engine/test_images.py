@@ -43,7 +43,7 @@ class Question:
         return reference.error(reference.load_network(self.model), self.inputs, output, self.banned)
 
 
-def _retract_often(scheduler):
+def retract_often(scheduler):
     """Every second step sends one of the running requests back to the queue, as a full cache would."""
     from sglang.srt.managers import scheduler as module
 
@@ -108,7 +108,7 @@ def test_each_published_class(name, draft):
     with launch(model, env=TORCH, **options) as engine:
         assert_right_everywhere(engine, questions[0], 3 * TOLERANCE)
         engine.flush_cache()
-        engine.in_workers(_retract_often)
+        engine.in_workers(retract_often)
         outputs = engine.together([each.request() for each in questions])
     assert any(output["meta_info"]["num_retractions"] for output in outputs)
     assert max(each.error(output) for each, output in zip(questions, outputs, strict=True)) < 3 * TOLERANCE

@@ -36,19 +36,19 @@ def request(ids, adapter=None, **sampling):
 
 
 def assert_harms_only_itself(engine, adapter=None, limit=TOLERANCE):
-    """The engine's chunks have 32 tokens. The token that decodes to NaN is forced by a bias."""
-    short, long, free = reference.prompt(20), reference.prompt(70, seed=1), engine.in_workers(_free_tokens)
+    """The engine's chunks have 48 tokens, and its pages at most 16. A bias forces the token that decodes to NaN."""
+    short, long, free = reference.prompt(20), reference.prompt(100, seed=1), engine.in_workers(_free_tokens)
     good = [reference.prompt(5, seed=2), reference.prompt(4, seed=3)]
     bad = [
         request([*short, POISON], adapter),
-        request([*long[:40], POISON, *long[40:]], adapter),
+        request([*long[:70], POISON, *long[70:]], adapter),
         request(reference.prompt(3, seed=4), adapter, logit_bias={str(POISON): 100.0}, temperature=1.0),
     ]
     first, *errors, last = engine.together([request(good[0], adapter), *bad, request(good[1], adapter)])
     assert [CAUSE in error for error in errors] == [True] * 3, errors
     folder = adapter and engine.adapters[adapter]
     assert reference.compare(engine.model, [folder] * 2, good, [first, last]).error < limit
-    after = engine.compare([adapter] * 2, [short, long[:40]], new_tokens=2, score_prompt=False)
+    after = engine.compare([adapter] * 2, [short, long[:70]], new_tokens=2, score_prompt=False)
     assert after.error < limit and after.outputs[0]["meta_info"]["cached_tokens"] == 0
     engine.flush_cache()
     assert engine.in_workers(_free_tokens) == free
@@ -56,7 +56,7 @@ def assert_harms_only_itself(engine, adapter=None, limit=TOLERANCE):
 
 def test_with_an_adapter_in_graphs():
     model = poisoned(models.llama(num_hidden_layers=1))
-    with serve(model, adapters={"a": models.adapter(model)}, graphs=True, chunked_prefill_size=32) as engine:
+    with serve(model, adapters={"a": models.adapter(model)}, graphs=True, chunked_prefill_size=48) as engine:
         assert_harms_only_itself(engine, "a")
         assert engine.since_launch().replays
 
@@ -77,7 +77,7 @@ def test_with_an_adapter_in_graphs():
     ],
 )
 def test_a_request_that_overflows_harms_only_itself(build, options):
-    with serve(poisoned(build()), chunked_prefill_size=32, **options) as engine:
+    with serve(poisoned(build()), chunked_prefill_size=48, **options) as engine:
         assert_harms_only_itself(engine)
 
 
@@ -88,7 +88,8 @@ def _stream(engine, asked):
 @pytest.fixture(scope="module")
 def chat():
     model = tokenising.with_tokenizer(poisoned(models.llama(vocab_size=258, eos_token_id=256)))
-    with serve(model, skip_tokenizer_init=False, env={"SGLANG_XPU_PROVIDER": "torch"}) as engine:
+    # SGLang's beam search needs pages of one token.
+    with serve(model, skip_tokenizer_init=False, page_size=1, env={"SGLANG_XPU_PROVIDER": "torch"}) as engine:
         yield engine
 
 

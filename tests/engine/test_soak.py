@@ -30,6 +30,7 @@ def llama(count):
         for seed, rank in ranks(count)
     ]
     flags = {"graphs": True, "cuda_graph_bs_decode": [2, 4, 8] if ON_GPU else [4], "enable_lora_overlap_loading": True}
+    flags |= {"page_size": 16}  # the length of the beginnings that short prompts share, so that the cache keeps them
     return model, model, adapters, flags | {"max_device_loras": SLOTS, "max_host_loras": 2 * SLOTS}
 
 
@@ -83,7 +84,7 @@ def check(model, answers):
     networks = {folder: reference.load_network(model, folder) for folder in dict.fromkeys(a.folder for a in answers)}
     neighbours = dict(itertools.pairwise([*networks, next(iter(networks))]))
     own = [distance(networks[answer.folder], answer) for answer in answers]
-    other = [distance(networks[neighbours[each.folder]], each) for each in answers if len(each.prompt) < 10]
+    other = [distance(networks[neighbours[each.folder]], each) for each in answers if len(each.prompt) < 30]
     return torch.stack(own), torch.stack(other)
 
 

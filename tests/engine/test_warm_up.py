@@ -84,7 +84,8 @@ def test_no_length_or_batch_needs_a_kernel_that_was_not_checked(build, graphs):
     """The last batch is too large for the fused LoRA kernel."""
     model, adapters, options = build()
     first, last = min(adapters), max(adapters)
-    with serve(model, adapters=adapters, graphs=graphs, max_running_requests=72, **options) as engine:
+    sizes = {"max_running_requests": 72, "max_total_tokens": 16384, "chunked_prefill_size": 8192}  # each fills a page
+    with serve(model, adapters=adapters, graphs=graphs, **sizes, **options) as engine:
 
         def ask(names, length, flush=True):
             prompts = [reference.prompt(length, seed) for seed in range(len(names))]

@@ -86,7 +86,7 @@ def llama4():
 def test_sglang_s_default_attention_needs_no_wheel(model, options):
     insisting = {"SGLANG_XPU_INSIST": "1"}  # Llama 4 without a tower is refused for another reason
     values, _ = in_child(resolved, "Engine", model(), options, ["attention_backend", "page_size"], env=insisting)
-    assert values == {"attention_backend": "triton", "page_size": 1}
+    assert values == {"attention_backend": "triton", "page_size": 64}
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ class Traffic:
 
     async def ask(self, dice, name, folder, abort=False, long=False):
         # Few beginnings, so that different adapters keep meeting each other's prefixes in the cache.
-        prompt = reference.prompt(3, seed=dice.randrange(4)) + reference.prompt(dice.randint(1, 4), dice.random())
+        prompt = reference.prompt(16, seed=dice.randrange(4)) + reference.prompt(dice.randint(1, 4), dice.random())
         if long and self.mix.long_prompt:
             prompt = reference.prompt(dice.randint(*self.mix.long_prompt), seed=dice.randrange(4)) + prompt
         tokens, rid = 200 if abort else dice.randint(2, self.mix.longest), f"{dice.getrandbits(64):x}"

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -23,7 +24,7 @@ LONGEST_REAL = 1024  # in tokens. With the real weights, a longer sliding window
 PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "down", "gate_up", "q_a", "q_b")]
 # Fields of SGLang's ServerArgs, or prefixes of their names. A trial's engine is small whatever the user's will be.
 FIXED_FIELDS = {"max_running_requests": 4, "max_total_tokens": 8192, "log_level": "info"}
-DEFAULT_FIELDS = {"chunked_prefill_size": comparing.CHUNK, "max_lora_rank": 16}
+DEFAULT_FIELDS = {"max_lora_rank": 16}
 # A trial resets the fields below to SGLang's defaults, except that the real weights keep REAL_MODEL_FIELDS.
 REAL_MODEL_FIELDS = ("revision", "json_model_override_args")
 RESET_FIELDS = ("model_loader", "tokenizer", "load_format", "lora_paths", "max_lora_rank", "mem_fraction")
@@ -162,8 +163,11 @@ class Examination:
             *UNTRIED,
             *(() if checkpoint.path == self.model else REAL_MODEL_FIELDS),
         )
+        # The default page size depends on flags that a trial drops or fixes, and a chunk must hold whole pages.
+        fixed |= {"page_size": self.facts["page_size"]}
+        usual = DEFAULT_FIELDS | {"chunked_prefill_size": math.lcm(comparing.CHUNK, self.facts["page_size"])}
         scratch = Path(tempfile.mkdtemp(prefix=dtype, dir=self.scratch))
-        return Trial(checkpoint, Launch(self.argv, dropped, DEFAULT_FIELDS, fixed), dtype, graphs, scratch)
+        return Trial(checkpoint, Launch(self.argv, dropped, usual, fixed), dtype, graphs, scratch)
 
     def trials(self, checkpoint: Checkpoint) -> Iterator[Finding]:
         """Serves the miniature twice: float32 reveals small errors, and the served dtype reveals faults of its own."""

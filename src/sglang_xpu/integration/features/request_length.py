@@ -8,6 +8,7 @@ from typing import Any
 
 from sglang_xpu.integration.core.feature import Feature
 from sglang_xpu.integration.core.seam import Seam, relies_on
+from sglang_xpu.integration.features.attention import MIN_PAGED_TOKENS, PAGE_SIZE
 
 FEATURE = Feature("answers up to what fits", if_missing="a max_tokens beyond what fits is refused")
 
@@ -27,11 +28,16 @@ def _context_advice(manager: Any, needed: int) -> str:
     )
 
 
+def _with_spare_pages(tokens: int) -> int:
+    """Returns the size of a KV cache that admits a request of this length, at the page size that it gets by default."""
+    return tokens if tokens < MIN_PAGED_TOKENS else (-(-tokens // PAGE_SIZE) + 2) * PAGE_SIZE
+
+
 def _cache_advice(manager: Any, needed: int) -> str:
     limit = f"The KV cache holds {manager.max_req_len} tokens."
     user_limit = manager.server_args.max_total_tokens
     if user_limit is not None and user_limit < needed:
-        return f"{limit} Launch with --max-total-tokens {needed} or more."
+        return f"{limit} Launch with --max-total-tokens {_with_spare_pages(needed)} or more."
     ways = []
     if not manager.config_value("kv_cache_dtype").startswith("fp8"):
         ways.append("--kv-cache-dtype fp8_e4m3, which doubles it")

@@ -53,6 +53,7 @@ class Survey:
                 "card": device.current().name,
                 "dtype": str(model.dtype).removeprefix("torch."),
                 "context": model.context_len,
+                "page_size": runtime_context.get_schedule().page_size,
                 "generates": model.is_generation,
                 "multimodal": bool(model.is_multimodal),
                 "images": bool(model.is_image_understandable_model),

@@ -3,9 +3,16 @@
 from sglang_xpu.integration.core import stand_in
 from sglang_xpu.integration.core.feature import Feature, Launch, Part
 
+PAGE_SIZE = 64  # the default, which is the most keys that the kernels load as one tile
+# SGLang admits a request only with a few pages to spare, so a KV cache below this size keeps pages of one token.
+MIN_PAGED_TOKENS = 32 * PAGE_SIZE
+
 FEATURE = Feature(
     "attention",
-    parts={"tiles": Part(if_missing="SGLang's attention kernels run at their own tiles, which is slower")},
+    parts={
+        "pages": Part(if_missing="attention is slower, unless you pass --page-size 64"),
+        "tiles": Part(if_missing="SGLang's attention kernels run at their own tiles, which is slower"),
+    },
     op_families=("paged_attention",),
     sglang_has=("paged_attention",),
 )

@@ -36,6 +36,15 @@ def _has_image_spans(layers: Layers, windowed: bool) -> bool:
     return "gemma4" not in text.model_type or (text.use_bidirectional_attention == "vision" and windowed)
 
 
+def _page_size(config: Any) -> int:
+    """Returns how many tokens lie in consecutive slots, in each of a request's pages from its first token on."""
+    if config.is_encoder_decoder:  # the decoder's tokens follow the encoder's, from the middle of a page
+        return 1
+    if config.is_draft_model and get_spec().speculative_algorithm not in scope.SHARED_TABLE_ALGORITHMS:
+        return 1
+    return get_schedule().page_size
+
+
 def with_parents(layers: Layers) -> Iterator[tuple[Any, RadixAttention]]:
     """Yields (parent module, attention layer) pairs. SGLang's transformers backend keeps its layers in a dict."""
     yield from layers.with_parents(RadixAttention)
@@ -50,13 +59,14 @@ def describe(layers: Layers, parent: Any, layer: RadixAttention) -> PagedAttenti
     window = max((layer.sliding_window_size or -1) + 1, 0)  # ours counts the query's own key; 0 is no window
     chunk = (config.attention_chunk_size or 0) if layer.use_irope and not window else 0
     sinks = [found for name in SINK_ATTRIBUTES if (found := getattr(parent, name, None)) is not None]
+    cache = _cache_kind(config, parent, layer)
     return PagedAttention(
         layers.dtype,
         layer.tp_q_head_num,
         layer.tp_k_head_num,
         layer.qk_head_dim,
         layer.v_head_dim,
-        cache=_cache_kind(config, parent, layer),
+        cache=cache,
         causal=layer.attn_type != AttentionType.ENCODER_ONLY,
         window=window if window < config.context_len else 0,
         chunk=chunk if chunk < config.context_len else 0,
@@ -66,6 +76,7 @@ def describe(layers: Layers, parent: Any, layer: RadixAttention) -> PagedAttenti
         drafts=get_spec().speculative_num_draft_tokens or 0,
         branches=config.is_draft_model,
         invariant=get_exec().deterministic.enable_deterministic_inference,
+        page_size=1 if cache == "none" else _page_size(config),
     )
 
 

@@ -41,11 +41,14 @@ class Step:
         return Mask(self.custom_mask.to(torch.uint8), self.mask_indptr[:-1].long())
 
     def branch_batch(self) -> Batch:
-        """Returns one request per branch. This runs in the forward pass, so that every graph replay repeats it."""
+        """Returns one request per branch. This runs in the forward pass, so that every graph replay repeats it.
+
+        A branch's slots are not whole pages: a window cuts their start, and in a tree they leave the request's row.
+        """
         assert self.branch_starts is not None
         bounds = self.branch_starts.long()
         firsts, cached = bounds[:-1] + self.branch_offset, (bounds.diff() - 1).clamp_(min=0)
-        return Batch(self.batch.table, firsts, cached, self.batch.longest)
+        return Batch(self.batch.table, firsts, cached, self.batch.longest, scattered=True)
 
 
 def _mask_starts(cached: Tensor, width: int, out: Tensor | None = None) -> Tensor:
