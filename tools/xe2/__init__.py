@@ -13,7 +13,7 @@ from tools.xe2.counts import Counts
 from tools.xe2.errors import Error, Fault, Unsupported
 from tools.xe2.kernel import Kernel
 from tools.xe2.listing import Instruction, Message
-from tools.xe2.machine import count, run
+from tools.xe2.machine import count, lengths, run
 from tools.xe2.memory import Pointer, buffer_of
 from tools.xe2.payload import Launch
 
@@ -29,5 +29,6 @@ __all__ = [
     "Unsupported",
     "buffer_of",
     "count",
+    "lengths",
     "run",
 ]

@@ -58,7 +58,7 @@ def bind(instruction: Instruction, message: Message, registers: Registers, flow:
         surfaces = _Surfaces(header, message)
         _check_surfaces(surfaces, threads, message.element_bytes)
         addresses, inside, size = _pieces(surfaces, threads, shape, message.element_bytes)
-        if message.prefetch:
+        if port.only_counts:
             port.count(addresses, inside, size)
         elif message.operation == "load_block2d":
             data = _to_registers(_load(port, addresses, inside, size), shape, message)

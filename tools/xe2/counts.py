@@ -26,6 +26,7 @@ class Counts:
     groups: list[Group]
     threads: int
     buffers: list[Pointer]
+    lengths: np.ndarray  # For each group, the instructions that its threads run in all.
     # For each group, the distinct lines of global memory that it reads or prefetches, and that it writes, in order.
     read: list[np.ndarray] = field(default_factory=list)
     written: list[np.ndarray] = field(default_factory=list)
@@ -61,18 +62,33 @@ class Counter:
     """Fills a `Counts`, one batch after another."""
 
     def __init__(self, instructions: int, groups: list[Group], warps: int, buffers: list[Pointer]) -> None:
-        self.counts = Counts(*np.zeros((4, instructions), "i8"), groups, len(groups) * warps, buffers)
+        by_instruction, lengths = np.zeros((4, instructions), "i8"), np.zeros(len(groups), "i8")
+        self.counts = Counts(*by_instruction, groups, len(groups) * warps, buffers, lengths)
         self._warps = warps
         self._read, self._written = _LineSet(), _LineSet()
-        self._in_first_batch = True
+        self._groups_done = 0
+        # The instructions that one set of threads has run since the set last changed.
+        self._stretch: list[int] = []
+        self._running = np.zeros(0, bool)
         self._tracing = False
         self._known_rounds: dict[tuple[int, int, bytes], int] = {}
 
-    def note_run(self, at: int, running: np.ndarray, running_count: int) -> None:
-        self.counts.runs[at] += running_count
-        self._tracing = self._in_first_batch and running[0]
+    def note_run(self, at: int, running: np.ndarray) -> None:
+        """`running` must be a new array whenever the set of threads has changed."""
+        if running is not self._running:
+            self._end_stretch()
+            self._running, self._tracing = running, not self._groups_done and running[0]
+        self._stretch.append(at)
         if self._tracing:
             self.counts.trace.append((at, None))
+
+    def _end_stretch(self) -> None:
+        if self._stretch:
+            lengths = self.counts.lengths[self._groups_done :]
+            by_group = self._running.reshape(-1, self._warps).sum(1)[: len(lengths)]
+            lengths[: len(by_group)] += by_group * len(self._stretch)
+            np.add.at(self.counts.runs, self._stretch, by_group.sum())
+            self._stretch = []
 
     def note_access(self, at: int, message: Message, addresses: np.ndarray, mask: Mask, size: int) -> None:
         self.counts.bytes[at] += size * (addresses.size if mask is None else np.count_nonzero(mask))
@@ -85,10 +101,11 @@ class Counter:
                 self._note_lines(at, message, lines, first)
 
     def end_batch(self, groups: int) -> None:
+        self._end_stretch()
         self.counts.read += self._read.by_group(groups)
         self.counts.written += self._written.by_group(groups)
         self._read, self._written = _LineSet(), _LineSet()
-        self._in_first_batch = False
+        self._groups_done += groups
 
     def _note_lines(self, at: int, message: Message, lines: np.ndarray, first: np.ndarray) -> None:
         groups = np.arange(len(lines))[:, None] // self._warps

@@ -44,10 +44,10 @@ class Flow:
         if at == FINISHED and self._at_barrier.any():
             raise Fault("some threads of a group ended while others wait at a barrier")
         self.running = ready == at
-        self.running_count = int(np.count_nonzero(self.running))
+        self._running_count = int(np.count_nonzero(self.running))
         # The running threads stop here, to take along those that wait for their turn.
         self.meeting_point = int(ready.min(where=~self.running, initial=FINISHED))
-        self._others_finished = self.running_count == np.count_nonzero(self._next != FINISHED)
+        self._others_finished = self._running_count == np.count_nonzero(self._next != FINISHED)
         self._masks: dict[tuple[int, int, bool], Mask] = {}
         return at
 
@@ -63,7 +63,7 @@ class Flow:
             raise Unsupported(f"a masked instruction beyond the kernel's {self._simd} lanes")
 
         def read() -> Mask:
-            if self.running_count == self._threads and (unmasked or self._all_awake):
+            if self._running_count == self._threads and (unmasked or self._all_awake):
                 return None
             if key not in self._masks:
                 mask = np.repeat(self.running[:, None], size, 1)
@@ -130,10 +130,10 @@ class Flow:
 
         def step() -> int | None:
             mask = enabled()
-            jumping = self.running_count if mask is None else np.count_nonzero(mask)
+            jumping = self._running_count if mask is None else np.count_nonzero(mask)
             if not jumping:
                 return None
-            if jumping < self.running_count:
+            if jumping < self._running_count:
                 return self.move_on(np.where(mask[:, 0, 0], target, at + 1))
             return target if target < self.meeting_point else self.move_on(target)
 

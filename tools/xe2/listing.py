@@ -71,6 +71,10 @@ class Instruction:
     message: Message | None
 
     @property
+    def is_control_flow(self) -> bool:
+        return self.opcode in ("jmpi", "goto", "join", "sync", "nop")
+
+    @property
     def types(self) -> list[str]:
         return [operand.rpartition(":")[2] for operand in self.operands]
 

@@ -1,11 +1,12 @@
 """Runs a launch's work-groups, in batches whose threads execute each instruction together."""
 
+import enum
 import itertools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import numpy as np
 
-from tools.xe2 import arithmetic, blocks, dpas, messages
+from tools.xe2 import arithmetic, blocks, dataflow, dpas, messages
 from tools.xe2.counts import Counter, Counts
 from tools.xe2.errors import Error, Fault, Unsupported
 from tools.xe2.flow import FINISHED, Flow, Step
@@ -22,20 +23,44 @@ BATCH_THREADS = 512
 STEP_LIMIT = 50_000_000
 
 
+class _Goal(enum.Enum):
+    VALUES = enum.auto()
+    VALUES_AND_COUNTS = enum.auto()
+    COUNTS = enum.auto()
+    LENGTHS = enum.auto()
+
+
 def run(launch: Launch, groups: Iterable[Group] | None = None, step_limit: int = STEP_LIMIT) -> None:
     """Runs all work-groups of a launch, or those with these IDs. They write to the storage of its pointers."""
-    _Machine(launch, groups, counting=False).run(step_limit)
+    _Machine(launch, groups, _Goal.VALUES).run(step_limit)
 
 
-def count(launch: Launch, groups: Iterable[Group] | None = None, step_limit: int = STEP_LIMIT) -> Counts:
-    """As `run`, and also counts what the groups do."""
-    machine = _Machine(launch, groups, counting=True)
-    machine.run(step_limit)
+def count(launch: Launch, groups: Iterable[Group] | None = None, values: bool = True) -> Counts:
+    """As `run`, and also counts what the groups do.
+
+    Without `values`, it computes only what branches and addresses depend on, which is faster and gives the same counts.
+    Stores then write nothing to global memory, and the messages that are only counted are not checked for bounds.
+    """
+    return _counts(launch, groups, _Goal.VALUES_AND_COUNTS if values else _Goal.COUNTS)
+
+
+def lengths(launch: Launch, groups: Iterable[Group] | None = None) -> np.ndarray:
+    """Returns `Counts.lengths`. It computes only what branches depend on, so it is fast enough for a whole grid."""
+    return _counts(launch, groups, _Goal.LENGTHS).lengths
+
+
+def _counts(launch: Launch, groups: Iterable[Group] | None, goal: _Goal) -> Counts:
+    machine = _Machine(launch, groups, goal)
+    machine.run(STEP_LIMIT)
     return machine.counter.counts
 
 
 class _Machine:
-    def __init__(self, launch: Launch, groups: Iterable[Group] | None, counting: bool) -> None:
+    def __init__(self, launch: Launch, groups: Iterable[Group] | None, goal: _Goal) -> None:
+        self._goal = goal
+        self._needed: Container[int] = range(len(launch.kernel.code))
+        if goal in (_Goal.COUNTS, _Goal.LENGTHS):
+            self._needed = dataflow.needed(launch.kernel, for_addresses=goal is _Goal.COUNTS)
         self._kernel, self._warps = launch.kernel, launch.warps
         self._groups = _chosen_groups(launch, groups)
         batches = max(-(-len(self._groups) * launch.warps // BATCH_THREADS), 1)
@@ -58,7 +83,9 @@ class _Machine:
         self._races = RaceDetector(launch.warps)
         self._flow = Flow(self._registers, launch.warps, self._kernel.simd, self._races.barrier)
         instructions = len(self._kernel.code)
-        self.counter = Counter(instructions, self._groups, launch.warps, global_memory.buffers) if counting else None
+        self.counter = None
+        if goal is not _Goal.VALUES:
+            self.counter = Counter(instructions, self._groups, launch.warps, global_memory.buffers)
         # An instruction is decoded when a thread first reaches it. The last entry is for one that runs off the end.
         self._steps: list[Step | None] = [None] * (instructions + 1)
 
@@ -82,7 +109,7 @@ class _Machine:
                 if step is None:
                     step = steps[at] = self._bind(at)
                 if counter:
-                    counter.note_run(at, flow.running, flow.running_count)
+                    counter.note_run(at, flow.running)
                 target = step()
                 if target is None:
                     at += 1
@@ -102,9 +129,11 @@ class _Machine:
         if at == len(self._kernel.code):
             raise Fault("a thread ran out of code")
         instruction = self._kernel.code[at]
+        if at not in self._needed and not (instruction.message and self._goal is _Goal.COUNTS):
+            return lambda: None
         if instruction.message:
             return self._bind_message(at, instruction, instruction.message)
-        if instruction.opcode in ("jmpi", "goto", "join", "sync", "nop"):
+        if instruction.is_control_flow:
             return self._flow.bind(instruction, at, self._kernel.labels)
         if instruction.opcode == "dpas":
             return dpas.bind(instruction, self._registers, self._flow)
@@ -120,7 +149,8 @@ class _Machine:
         if message.operation == "barrier":
             return self._bind_barrier(instruction, message)
         races = self._races if message.space == "shared" else None
-        port = Port(at, instruction.text, message, self._memories[message.space], races, self.counter)
+        only_counts = message.prefetch or at not in self._needed  # A prefetch of a bad address does no harm.
+        port = Port(at, instruction.text, message, self._memories[message.space], races, self.counter, only_counts)
         bind = blocks.bind if message.operation in ("load_block2d", "store_block2d") else messages.bind
         return bind(instruction, message, self._registers, self._flow, port)
 

@@ -4,6 +4,7 @@ A lane may move a vector of elements. Element v of all lanes then fills register
 *transposed* message has one lane, whose vector fills registers from their start.
 """
 
+import functools
 import re
 from collections.abc import Callable
 
@@ -56,7 +57,9 @@ def bind(instruction: Instruction, message: Message, registers: Registers, flow:
         raise Unsupported("unknown size of a message's elements")
     if message.address_bytes != (8 if message.space == "global" else 4):
         raise Unsupported("unknown size of a message's addresses")
-    if message.operation == "load":
+    if port.only_counts and message.operation in ("load", "store"):
+        access = functools.partial(port.count, size=message.element_bytes * message.vector)
+    elif message.operation == "load":
         access = _load(instruction, message, registers, port)
     elif message.operation == "store" and message.space != "payload":
         access = _store(instruction, message, registers, port)
@@ -122,8 +125,6 @@ def _addresses(instruction: Instruction, message: Message, registers: Registers)
 
 def _load(instruction: Instruction, message: Message, registers: Registers, port: Port) -> Callable:
     size = message.element_bytes * message.vector
-    if message.prefetch:  # It changes no register, and a bad address does no harm.
-        return lambda addresses, mask: port.count(addresses, mask, size)
     result = _data(instruction.operands[0], message.result_registers, instruction, message, registers)
     return lambda addresses, mask: result.write(port.load(addresses, mask, size, message.element_bytes), mask)
 

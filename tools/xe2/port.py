@@ -19,6 +19,7 @@ class Port:
     memory: Memory
     races: RaceDetector | None
     counter: Counter | None
+    only_counts: bool  # The message moves no data, as it is a prefetch or as nothing needs its values.
 
     def load(self, addresses: np.ndarray, mask: Mask, size: int, alignment: int) -> np.ndarray:
         data = self.memory.read(addresses, mask, size, alignment)

@@ -156,11 +156,10 @@ class Registers:
 
     def _locate(self, operand: re.Match, size: int) -> tuple[int, tuple[int, ...]]:
         """Returns a direct operand's first row, and each lane's offset in bytes from the start of that row."""
-        if operand["file"] not in self._files:
+        file, number, offsets, _ = direct_operand(operand[0], size)
+        if file not in self._files:
             raise Unsupported(f"unknown register {operand[0]}")
-        first_row, count = self._files[operand["file"]]
-        number, itemsize = int(operand["number"] or 0), datatypes.STORAGE[operand["datatype"]].itemsize
-        offsets = _lane_offsets(operand["region"], int(operand["element"] or 0), size, itemsize)
+        first_row, count = self._files[file]
         if number + max(offsets) // REGISTER_BYTES >= count:
             raise Fault(f"{operand[0]} reaches beyond the {count} registers of its file")
         return first_row + number, offsets
@@ -203,6 +202,14 @@ class Registers:
         # A disabled lane may hold any address, so addresses wrap around.
         file_bytes = self._files["r"][1] * REGISTER_BYTES
         return elements, lambda: index_of((pointers[:, which] + (steps + displacement)) % file_bytes)
+
+
+def direct_operand(text: str, size: int) -> tuple[str, int, tuple[int, ...], int]:
+    """Returns an operand's file, its register, each lane's offset in bytes from there, and the size of an element."""
+    operand = _parse(text)
+    itemsize = datatypes.STORAGE[operand["datatype"]].itemsize
+    offsets = _lane_offsets(operand["region"], int(operand["element"] or 0), size, itemsize)
+    return operand["file"], int(operand["number"] or 0), offsets, itemsize
 
 
 @functools.cache
