@@ -123,16 +123,26 @@ def _addresses(instruction: Instruction, message: Message, registers: Registers)
     return lambda: (view + offset).astype("i8", order="C", copy=False).reshape(registers.threads, -1)
 
 
+def _alignment(message: Message) -> int:
+    """A vector's address must be a multiple of its element's size.
+
+    One element of up to 32 bits may lie anywhere. IGC relies on that: `needsDWordSplit` in its VectorPreProcess.cpp
+    splits a vector that is not aligned into such accesses.
+    """
+    single = message.vector == 1 and not message.transposed and message.element_bytes <= 4
+    return 1 if single else message.element_bytes
+
+
 def _load(instruction: Instruction, message: Message, registers: Registers, port: Port) -> Callable:
-    size = message.element_bytes * message.vector
+    size, alignment = message.element_bytes * message.vector, _alignment(message)
     result = _data(instruction.operands[0], message.result_registers, instruction, message, registers)
-    return lambda addresses, mask: result.write(port.load(addresses, mask, size, message.element_bytes), mask)
+    return lambda addresses, mask: result.write(port.load(addresses, mask, size, alignment), mask)
 
 
 def _store(instruction: Instruction, message: Message, registers: Registers, port: Port) -> Callable:
-    size = message.element_bytes * message.vector
+    size, alignment = message.element_bytes * message.vector, _alignment(message)
     data = _data(instruction.operands[2], message.data_registers, instruction, message, registers)
-    return lambda addresses, mask: port.store(addresses, mask, data.read(mask)[:, :size], message.element_bytes)
+    return lambda addresses, mask: port.store(addresses, mask, data.read(mask)[:, :size], alignment)
 
 
 def _atomic(instruction: Instruction, message: Message, registers: Registers, port: Port) -> Callable:
