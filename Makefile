@@ -14,7 +14,7 @@ PRODUCERS := gptqmodel==7.7.0 llmcompressor==0.15.0
 # A file's tests share their engines, so they stay in one process. Each process needs about 3 GB.
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-full producers lint intel intel-run
+.PHONY: demo test test-full producers lint intel
 
 demo: $(READY)
 	$(BIN)/sglang-xpu demo
@@ -25,6 +25,7 @@ test: $(READY)
 test-full: producers
 	$(BIN)/python -m pytest $(PARALLEL) --full
 	$(BIN)/python -m tools.faults
+	$(BIN)/python -m tools.intel.execute --all
 
 producers: .venv/producers/.ready
 
@@ -40,9 +41,6 @@ lint: $(READY)
 intel: $(READY)
 	$(BIN)/python -m pytest tests/intel
 	$(BIN)/python -m tools.intel
-
-intel-run: $(READY)
-	$(BIN)/python -m pytest --full tests/intel/test_execute.py
 	$(BIN)/python -m tools.intel.execute
 
 $(READY): Makefile pyproject.toml src/sglang_xpu/cli/setup.py src/sglang_xpu/cli/_torch.py

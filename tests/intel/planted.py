@@ -26,6 +26,8 @@ def square(x: tl.tensor, out: tl.tensor, steps: tl.int32, SIZE: tl.constexpr, HO
         tile = _twice(tile)
     elif HOW == "thrice":
         tile *= 3
+    elif HOW == "stray":  # the value is right, and the last address is past the tensor's end
+        tile = _twice(tile) + 0 * tl.load(x + at + 1)
     elif HOW == "float64":
         tile = tile.to(tl.float64) * 0.1
     elif HOW == "gather":  # through shared memory

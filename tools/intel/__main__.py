@@ -8,16 +8,26 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from sglang_xpu import ops
-from tools.intel import compiler, launches, report, selection, sglang_experts, sglang_kernels, toolchain
+from sglang_xpu.ops.core.op import Op
+from sglang_xpu.ops.core.spec import Specs
+from tools.intel import compiler, launches, report, runs, selection, sglang_experts, sglang_kernels, toolchain
 from tools.intel.launches import Use
 from tools.intel.verdict import judge
+
+
+def _in_both_dtypes(op: Op, models: dict[str, Specs]) -> dict[str, Specs]:
+    """Adds each layer's other 16-bit dtype, because the compiler has faults that only one of them meets."""
+    return {
+        name: (*specs, *(layer for layer in runs.in_every_dtype(op, specs) if layer.dtype.itemsize == 2))
+        for name, specs in models.items()
+    }
 
 
 def _uses(args: argparse.Namespace, gpu_families: Sequence[str]) -> Iterator[Use]:
     models = {name: specs for name, specs in ops.examples().items() if not args.model or name in args.model}
     for op in selection.chosen(args.ops):
         for gpu_family in gpu_families:
-            yield from launches.uses(op, gpu_family, models)
+            yield from launches.uses(op, gpu_family, _in_both_dtypes(op, models) if gpu_family == "bmg" else models)
     if "sglang_attention" in args.ops or not args.ops:
         yield from sglang_kernels.attention(gpu_families, models)
     if "sglang_experts" in args.ops:  # SGLang's tiles spill enough to compile slowly.
@@ -28,18 +38,10 @@ def _uses(args: argparse.Namespace, gpu_families: Sequence[str]) -> Iterator[Use
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.intel", description=__doc__)
-    selection.add_arguments(parser, others=("sglang_attention", "sglang_experts", "sglang_request"))
-    parser.add_argument(
-        "-c",
-        "--chip",
-        dest="gpu_family",
-        action="append",
-        choices=compiler.GPU_FAMILIES,
-        help="a GPU family; may be repeated",
+    selection.add_arguments(
+        parser, compiler.GPU_FAMILIES, others=("sglang_attention", "sglang_experts", "sglang_request")
     )
     parser.add_argument("-m", "--model", action="append", choices=list(ops.examples()), help="may be repeated")
-    parser.add_argument("-k", "--kernel", default="", help="only kernels whose name contains this")
-    parser.add_argument("-v", "--verbose", action="store_true", help="print every build")
     args = parser.parse_args(argv)
     gpu_families = args.gpu_family or compiler.GPU_FAMILIES
 

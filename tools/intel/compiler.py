@@ -11,15 +11,11 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
-from tools.intel import source, toolchain, visa
+from tools.intel import cache, source, toolchain, visa
 from tools.intel.variant import Variant
 
 SUB_GROUP_SIZES = {"bmg": [16, 32], "pvc": [16, 32], "dg2": [8, 16, 32]}  # ocloc reports the other properties.
@@ -109,7 +105,7 @@ def features(gpu_family: str) -> dict[str, Any]:
         listed = _run([*toolchain.ocloc(), "query", "CL_DEVICE_EXTENSIONS", "-device", gpu_family], folder)
         (folder / "facts.json").write_text(json.dumps(listed.split()))
 
-    extensions = _facts(_cached((toolchain.versions(), gpu_family), make))
+    extensions = _facts(cache.folder_for("compiled", (toolchain.versions(), gpu_family), make))
     optional = ("subgroup_matrix_multiply_accumulate", "subgroup_2d_block_io", "bfloat16_conversions")
     return {
         "sub_group_sizes": SUB_GROUP_SIZES[gpu_family],
@@ -131,7 +127,7 @@ def to_spirv(variant: Variant, device: dict[str, Any]) -> Spirv:
             [sys.executable, "-S", str(_WORKER), str(toolchain.triton_site()), json.dumps(device)], folder, environment
         )
 
-    kept = _cached((toolchain.TRITON, _worker_digest(), variant.job, device), make)
+    kept = cache.folder_for("compiled", (toolchain.TRITON, _worker_digest(), variant.job, device), make)
     return Spirv(kept, **_facts(kept))
 
 
@@ -167,7 +163,7 @@ def _build(spirv: Spirv, gpu_family: str, grf_mode: str) -> Binary:
         (folder / "facts.json").write_text(json.dumps(vars(facts) | {"overrun": overrun}))
 
     switches = sorted(item for item in os.environ.items() if item[0].startswith("IGC_"))  # The compiler reads these.
-    kept = _cached((toolchain.versions(), switches, spirv.code, gpu_family, options), make)
+    kept = cache.folder_for("compiled", (toolchain.versions(), switches, spirv.code, gpu_family, options), make)
     return Binary(folder=kept, **_facts(kept))
 
 
@@ -187,23 +183,6 @@ def _read(ze_info: str, listing: str) -> Statistics:
 
 def _facts(folder: Path) -> Any:
     return json.loads((folder / "facts.json").read_text())
-
-
-def _cached(inputs: tuple[Any, ...], make: Callable[[Path], None]) -> Path:
-    """Returns a folder with the `facts.json` and `kernel.*` that `make` writes. Failures are not cached."""
-    store = toolchain.HOME / "compiled"
-    store.mkdir(parents=True, exist_ok=True)
-    kept = store / hashlib.sha256(repr(inputs).encode()).hexdigest()
-    with FileLock(kept.with_suffix(".lock")):  # Two GPU families often need the same SPIR-V at once.
-        if not kept.exists():
-            with tempfile.TemporaryDirectory(dir=store) as work:
-                folder = Path(work)
-                make(folder)
-                (folder / "kept").mkdir()
-                for result in (*folder.glob("kernel.*"), folder / "facts.json"):
-                    result.rename(folder / "kept" / result.name)
-                (folder / "kept").rename(kept)
-    return kept
 
 
 def _run(command: list[str], folder: Path, environment: dict[str, str] | None = None) -> str:

@@ -1,123 +1,123 @@
-"""Compiles each op's edge cases with Intel's Triton, runs them on Intel's CPU runtime, and checks the results."""
+"""Runs the ops' cases as Battlemage machine code in an interpreter, and compares the results with the references."""
 
 import argparse
 import multiprocessing
 import os
 import sys
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 import torch
 
-from sglang_xpu import device, ops
+from sglang_xpu import device
 from sglang_xpu.bench import tables
-from sglang_xpu.child import Child, Failed
-from sglang_xpu.ops.core import tiles
-from sglang_xpu.ops.core.cases import Case, Maker
 from sglang_xpu.ops.core.compare import compare
-from sglang_xpu.ops.core.op import Op
-from tools.intel import launches, opencl, selection, toolchain
+from sglang_xpu.ops.core.comparison import Mismatch
+from tools import xe2
+from tools.intel import interpret, runs, selection, toolchain
+from tools.intel.compiler import CompileError
+from tools.intel.runs import Run
 
-TIME_LIMIT = 120  # Seconds for a case. Nearly all of it goes on the runtime's own compile.
-TOO_SLOW = ("attention", "paged_attention")  # The runtime takes minutes to compile these. They run only when named.
+_waiting: list[Run] = []  # Cases do not pickle, so the forked workers find them here.
 
 
 @dataclass(frozen=True)
 class Outcome:
+    seconds: float
     error: float = 0.0  # As a fraction of the tolerance.
-    kernels: frozenset[str] = frozenset()
     failure: str | None = None
 
 
-def gpu_families_for(op: Op, case: Case) -> list[str]:
-    """Returns the GPU families whose kernels this case runs with.
-
-    dg2's kernels need nothing that a CPU lacks. bmg's are run too if they have a `tl.dot`, which dg2's never do.
-    """
-    sources: list[str] = []
-    with (
-        device.assume(device.FAMILIES["bmg"]),
-        launches.diverted(lambda used, *_: sources.extend(used.modules.values())),
-    ):
-        op.triton(**case.build(Maker("cpu", case.dtype)))
-    gpu_families = [] if op.declines(device.FAMILIES["dg2"]) else ["dg2"]
-    if any("tl.dot(" in text for text in sources):
-        gpu_families.append("bmg")
-    return gpu_families
-
-
-def _small_tiles() -> dict[str, dict[str, int]]:
-    """Returns small tiles. The CPU runtime unrolls each `tl.dot`, and takes minutes to compile one of the real size."""
-    return {
-        name: {
-            key: 16 * 16 if key == "ELEMENTS" else 16
-            for key, size in table.default.items()
-            if key.isupper() and size > 16
-        }
-        for name, table in tiles.TABLES.items()
-    }
-
-
-def run(op: Op, case: Case, gpu_family: str) -> Outcome:
-    """Runs one case with a GPU family's tiles, in this process."""
-    runtime = opencl.Runtime()
+def check(run: Run) -> Outcome:
+    """Calls the op's own wrapper, and compares its results with the reference's at the op's own tolerance."""
+    start = time.monotonic()
     try:
-        sizes = _small_tiles() if gpu_family == "bmg" else {}
-        with device.assume(device.FAMILIES[gpu_family]), tiles.trying(sizes), launches.diverted(runtime):
-            error = compare(op, case, op.triton, "cpu")
-    except Exception as failure:
-        return Outcome(failure=f"{type(failure).__name__}: {failure}")
-    return Outcome(error, frozenset(variant.name for variant in runtime.built))
+        with interpret.running(device.FAMILIES[run.gpu_family]):
+            error = compare(run.op, run.case, run.op.triton, "cpu")
+    except (Mismatch, CompileError, xe2.Error) as failure:
+        return Outcome(time.monotonic() - start, failure=f"{type(failure).__name__}: {failure}")
+    return Outcome(time.monotonic() - start, error)
 
 
-def run_in_subprocess(op: Op, index: int, gpu_family: str) -> Outcome:
-    """Runs one of an op's edge cases in a subprocess, because a bad address crashes the process."""
-    multiprocessing.set_forkserver_preload(["tools.intel.launches"])
-    with Child(TIME_LIMIT, fork=True) as child:
-        try:
-            return child.call(_run_edge, op.name, index, gpu_family)
-        except Failed as failure:
-            return Outcome(failure=str(failure))
+def _check_in_workers(chosen: list[Run], workers: int) -> Iterator[Outcome]:
+    _waiting[:] = chosen
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker) as pool:
+        yield from pool.map(_check_waiting, range(len(chosen)))
 
 
-def _run_edge(name: str, index: int, gpu_family: str) -> Outcome:
+def _start_worker() -> None:
     torch.set_num_threads(1)
-    op = ops.declared()[name]
-    return run(op, op.edge_cases[index], gpu_family)
+    # This makes `torch.empty` fill its result with NaN, so a read of it shows, and a launch's inputs always hash alike.
+    torch.use_deterministic_algorithms(True, warn_only=True)
 
 
-def _row(name: str, outcomes: list[Outcome]) -> tuple[str, ...]:
-    right = [outcome for outcome in outcomes if not outcome.failure]
-    kernels = ", ".join(sorted({f"`{kernel}`" for outcome in right for kernel in outcome.kernels}))
-    worst = f"{max(outcome.error for outcome in right):.0%}" if right else "-"
-    return name, kernels, f"{len(right)} of {len(outcomes)}", worst
+def _check_waiting(index: int) -> Outcome:
+    return check(_waiting[index])
+
+
+def _choose(args: argparse.Namespace) -> Iterator[Run]:
+    for op in selection.chosen(args.ops):
+        matching = [
+            run
+            for gpu_family in args.gpu_family or runs.GPU_FAMILIES
+            for run in runs.every(op, gpu_family)
+            if args.case in run.case.name and any(args.kernel in name for name, _ in run.kernels)
+        ]
+        if args.edges:
+            yield from (run for run in matching if run.is_edge)
+        else:
+            yield from matching if args.all else runs.fewest(matching)
+
+
+def _table(outcomes: list[tuple[Run, Outcome]]) -> str:
+    rows = []
+    for name in dict.fromkeys(run.op.name for run, _ in outcomes):
+        own = [(run, outcome) for run, outcome in outcomes if run.op.name == name]
+        kernels = ", ".join(sorted({f"`{kernel}`" for run, _ in own for kernel, _ in run.kernels}))
+        errors = [outcome.error for _, outcome in own if not outcome.failure]
+        rows.append((name, kernels, f"{len(errors)} of {len(own)}", f"{max(errors):.0%}" if errors else "-"))
+    return tables.table(("Op", "Kernels", "Correct runs", "Worst error / tolerance"), rows)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m tools.intel.execute", description=__doc__)
+    selection.add_arguments(parser, runs.GPU_FAMILIES)
+    parser.add_argument("--case", default="", help="only cases whose name contains this, such as ' float16'")
+    amount = parser.add_mutually_exclusive_group()
+    amount.add_argument("--all", action="store_true", help="run every case, and not one for each kernel and dtype")
+    amount.add_argument("--edges", action="store_true", help="run every edge case")
+    parser.add_argument("-j", "--jobs", type=int, default=len(os.sched_getaffinity(0)), help="the number of processes")
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m tools.intel.execute", description=__doc__)
-    selection.add_arguments(parser)
+    parser = _parser()
     args = parser.parse_args(argv)
-    chosen = [op for op in selection.chosen(args.ops) if args.ops or op.family not in TOO_SLOW]
-    runs = [
-        (op, i, gpu_family)
-        for op in chosen
-        for i, case in enumerate(op.edge_cases)
-        for gpu_family in gpu_families_for(op, case)
-    ]
-    toolchain.triton_site(), toolchain.opencl_prefix()  # Unpacking must not count against a case's time.
+    start = time.monotonic()
+    print(f"Interpreting the machine code from {toolchain.describe()}", flush=True)
+    chosen = list(_choose(args))
+    if not chosen:
+        parser.error("no case matches this choice of ops, GPU families, kernels and cases")
 
-    outcomes: dict[str, list[Outcome]] = {op.name: [] for op in chosen}
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        finished = pool.map(lambda item: run_in_subprocess(*item), runs)
-        for (op, index, gpu_family), outcome in zip(runs, finished, strict=True):
-            outcomes[op.name].append(outcome)
-            result = f"FAILED: {outcome.failure}" if outcome.failure else "ok"
-            print(f"{op.name} [{op.edge_cases[index].name}] as on {gpu_family}: {result}", flush=True)
-    rows = (_row(*item) for item in outcomes.items())
-    table = tables.table(("Op", "Kernels that ran", "Correct runs", "Worst error / tolerance"), rows)
-    print(f"\n{table}")
-    return int(any(outcome.failure for group in outcomes.values() for outcome in group))
+    outcomes = []
+    for run, outcome in zip(chosen, _check_in_workers(chosen, args.jobs), strict=True):
+        outcomes.append((run, outcome))
+        if outcome.failure:
+            print(f"FAILED {run}\n    {outcome.failure}", flush=True)
+        elif args.verbose:
+            print(f"ok {run}: {outcome.error:.0%} of the tolerance, in {outcome.seconds:.1f} s", flush=True)
+    print(f"\n{_table(outcomes)}\n")
+
+    unreached = set()
+    if not (args.ops or args.gpu_family or args.kernel or args.case or args.edges):
+        unreached = runs.kernels_in_source() - {name for run in chosen for name, _ in run.kernels}
+    for name in sorted(unreached):
+        print(f"FAILED {name}: no case of any op launches this kernel")
+    failures = sum(bool(outcome.failure) for _, outcome in outcomes)
+    print(f"{failures} of {len(outcomes)} runs failed, in {time.monotonic() - start:.0f} s.")
+    return int(bool(failures or unreached))
 
 
 if __name__ == "__main__":

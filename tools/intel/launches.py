@@ -41,6 +41,7 @@ class Launch:
     gpu_family: str
     grid: tuple[int, int, int]
     arguments: list[tuple[str, Any]]  # Triton's type, such as "*fp16" or "i32", and the value of each run-time argument
+    chip: str | None = None  # The family to make machine code for, if it is not `gpu_family`.
 
     @property
     def name(self) -> str:
@@ -52,7 +53,7 @@ class Launch:
 
     @functools.cached_property
     def binary(self) -> compiler.Binary:
-        return compiler.to_binary(self.spirv, self.gpu_family)
+        return compiler.to_binary(self.spirv, self.chip or self.gpu_family)
 
 
 _handlers: list[Handler] = []

@@ -1,4 +1,4 @@
-"""The command-line arguments that select ops, which the compile and execute tools share."""
+"""The command-line arguments that select ops and kernels, which the compile and execute tools share."""
 
 import argparse
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from sglang_xpu import ops
 from sglang_xpu.ops.core.op import Op
 
 
-def add_arguments(parser: argparse.ArgumentParser, others: Sequence[str] = ()) -> None:
-    """Adds the argument that names ops. `others` are further names that the caller accepts."""
+def add_arguments(parser: argparse.ArgumentParser, gpu_families: Sequence[str], others: Sequence[str] = ()) -> None:
+    """Adds the arguments. `others` are names that the caller accepts besides those of ops."""
     names = sorted({name for op in ops.declared().values() for name in (op.name, op.family)} | set(others))
 
     def known(name: str) -> str:
@@ -17,6 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser, others: Sequence[str] = ()) -
         return name
 
     parser.add_argument("ops", nargs="*", type=known, metavar="OP", help=f"any of {', '.join(names)}; all by default")
+    parser.add_argument(
+        "-c", "--chip", dest="gpu_family", action="append", choices=gpu_families, help="may be repeated"
+    )
+    parser.add_argument("-k", "--kernel", default="", help="only kernels whose name contains this")
+    parser.add_argument("-v", "--verbose", action="store_true", help="also print a line for each success")
 
 
 def chosen(names: Sequence[str]) -> list[Op]:

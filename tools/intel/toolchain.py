@@ -1,4 +1,4 @@
-"""Unpacks Intel's Triton, GPU compiler and CPU runtime under the user's cache folder, without changing the system."""
+"""Unpacks Intel's Triton and GPU compiler under the user's cache folder, without changing the system."""
 
 import functools
 import os
@@ -27,11 +27,6 @@ class ToolchainError(RuntimeError):
 def triton_site() -> Path:
     """Returns the folder that provides Intel's Triton when it is first on the import path."""
     return _unpacked(f"triton-{sys.implementation.cache_tag}", _unpack_triton)
-
-
-def opencl_prefix() -> Path:
-    """Returns a Python prefix that has pyopencl and Intel's OpenCL runtime for CPUs."""
-    return _unpacked(f"opencl-{sys.implementation.cache_tag}", _unpack_opencl)
 
 
 def ocloc() -> list[str]:
@@ -73,15 +68,9 @@ def _unpacked(name: str, unpack: Callable[[Path], None]) -> Path:
 
 
 def _unpack_triton(folder: Path) -> None:
-    _pip("--target", folder, "--no-deps", TRITON, "setuptools")
+    _run(sys.executable, "-m", "pip", "install", "--target", folder, "--no-deps", TRITON, "setuptools")
     for unused in ("bin", "lib/cupti"):  # 200 MB of NVIDIA's tools.
         shutil.rmtree(folder / "triton/backends/nvidia" / unused)
-
-
-def _unpack_opencl(folder: Path) -> None:
-    # The runtime needs intel-cmplr-lib-rt without declaring it. --target would drop their libraries.
-    runtime = ("intel-opencl-rt==2026.2.1", "intel-cmplr-lib-rt==2026.2.1")
-    _pip("--prefix", folder, "--ignore-installed", *runtime, "pyopencl")
 
 
 def _unpack_ocloc(folder: Path) -> None:
@@ -111,10 +100,6 @@ def _unpack_ocloc(folder: Path) -> None:
         _run("dpkg", "--extract", archive, folder)
     (folder / "versions").write_text("".join(_run("dpkg-deb", "--show", archive) for archive in archives))
     shutil.rmtree(apt)
-
-
-def _pip(*arguments: str | Path) -> None:
-    _run(sys.executable, "-m", "pip", "install", *arguments)
 
 
 def _run(*command: str | Path, cwd: Path | None = None) -> str:

@@ -124,7 +124,7 @@ def flash_attention(
             row_sum += tl.sum(weights, 1)
 
     no_keys = row_sum == 0
-    row_sum = tl.where(no_keys, 1.0, row_sum)
+    row_sum += no_keys.to(tl.float32)  # IGC 2.40 crashes on a `tl.where` here, in float16 with `lse`
     result = (acc / row_sum[:, None]).to(out.dtype.element_ty)
     if DESCRIPTORS:
         out_tiles = tl.make_tensor_descriptor(out, [queries, HEAD_SIZE], [HEADS * HEAD_SIZE, 1], [QUERIES, COLUMNS])
