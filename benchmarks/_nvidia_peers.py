@@ -13,36 +13,38 @@ from benchmarks._marlin_type import INT4
 from sglang_xpu import device
 from sglang_xpu.integration.peers import Peer, experts, gdn
 from sglang_xpu.ops.core.tiles import cdiv
-from sglang_xpu.ops.quant.layout import Format
 from sglang_xpu.providers import serve
+from sglang_xpu.weights.codecs.int4 import Int4
 
 MARLIN_BLOCKS = (8, 16, 32, 48, 64)
 
 
 def _repack(codes, columns, outputs):
-    """Converts one matrix to Marlin's layout. Our codes, viewed as int32 and transposed, are in GPTQ's layout."""
+    """Converts one matrix to Marlin's layout. The codes are packed into GPTQ's words first."""
+    codes = (codes[:, ::2] | (codes[:, 1::2] << 4)).contiguous()
     no_permutation = codes.new_empty(0, dtype=torch.int32)
     return gptq_marlin_repack(codes.view(torch.int32).T.contiguous(), no_permutation, columns, outputs, 4)
 
 
 def _marlin_linear(x, weight):
-    if weight.format != Format("int4", 128) or weight.bias is not None:
+    if weight.codec != Int4(128) or weight.bias is not None:
         return None
     sizes, locks = (weight.columns, weight.outputs), x.new_zeros(device.current().cores, dtype=torch.int32)
-    codes, scales = _repack(weight.codes, *sizes), marlin_permute_scales(weight.scales, *sizes, 128)
+    parts = weight.read()
+    codes, scales = _repack(parts["codes"], *sizes), marlin_permute_scales(parts["scales"].mT, *sizes, 128)
     packed = codes, scales, None, None, None, None, locks
     return partial(gptq_marlin_gemm, x, None, *packed, INT4, len(x), *sizes[::-1], use_fp32_reduce=True)
 
 
 def _repack_experts(weight):
-    sizes = weight.columns, weight.outputs
-    codes = torch.stack([_repack(each, *sizes) for each in weight.codes])
-    return codes, marlin_moe_permute_scales(weight.scales, *sizes, weight.format.group)
+    sizes, parts = (weight.columns, weight.outputs), weight.read()
+    codes = torch.stack([_repack(each, *sizes) for each in parts["codes"]])
+    return codes, marlin_moe_permute_scales(parts["scales"].mT, *sizes, weight.codec.group)
 
 
 def _marlin_experts(x, routes, weights, gate_up, down, scale=1.0):
     """Runs Marlin's two matmuls at SGLang's settings. Our align, activation and sum replace NVIDIA's sgl_kernel."""
-    count, pairs, top_k = len(down.codes), routes.numel(), routes.shape[1]
+    count, pairs, top_k = down.experts, routes.numel(), routes.shape[1]
     block = next((size for size in MARLIN_BLOCKS if pairs < 0.9 * count * size), MARLIN_BLOCKS[-1])
     blocks = min(pairs, cdiv(pairs, block) + count)
     aligned = routes.new_empty(blocks * block), routes.new_empty(blocks), routes.new_empty(1)
@@ -77,7 +79,7 @@ def _split_and_convolve_in_one_launch(qkvz, ba, history, weight, slots, heads, v
 
 PEERS = [
     Peer("quant.int4", "marlin", _marlin_linear),
-    Peer("experts", "marlin", experts.only_for((Format("int4", 64), Format("int4", 128)), _marlin_experts)),
+    Peer("experts", "marlin", experts.only_for((Int4(64), Int4(128)), _marlin_experts)),
     *(
         Peer("gdn.step", f"fused conv, {name}", partial(gdn.step, make_rule, _split_and_convolve_in_one_launch))
         for name, make_rule in gdn.RULES.items()

@@ -14,10 +14,11 @@ from sglang_xpu.bench.limits import measure_limits
 from sglang_xpu.ops.core.spec import BF16
 from sglang_xpu.ops.experts import cases
 from sglang_xpu.ops.experts.spec import ExpertLayer
-from sglang_xpu.ops.quant.layout import PLAIN, Format
 from sglang_xpu.providers.inputs import OnDevice
+from sglang_xpu.weights.codecs.int4 import Int4
+from sglang_xpu.weights.codecs.plain import PLAIN
 
-LAYERS = [ExpertLayer(BF16, 128, 8, 2048, 768, formats=(form, form)) for form in (Format("int4", 128), PLAIN)]
+LAYERS = [ExpertLayer(BF16, 128, 8, 2048, 768, formats=(form, form)) for form in (Int4(128), PLAIN)]
 TOKENS = 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096
 
 

@@ -12,12 +12,14 @@ from sglang_xpu.bench import kernels
 from sglang_xpu.bench.limits import measure_limits
 from sglang_xpu.ops.core.spec import BF16
 from sglang_xpu.ops.quant import cases, fallback
-from sglang_xpu.ops.quant.layout import Format
 from sglang_xpu.providers import timing
 from sglang_xpu.providers.inputs import PAST_CACHE, OnDevice
+from sglang_xpu.weights.codecs.fp8 import Fp8
+from sglang_xpu.weights.codecs.int4 import Int4
+from sglang_xpu.weights.codecs.int8 import Int8
 
 SHAPES = (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)
-FORMATS = Format("int4", 128), Format("fp8"), Format("fp8", 128), Format("int8")
+FORMATS = Int4(128), Fp8(), Fp8(128), Int8()
 ROWS = 1, 2, 8, 16, 32, 64, 128, 512, 4096
 SAMPLE = functools.partial(timing.samples, budget=0.01)
 
@@ -31,7 +33,7 @@ def measure(limits):
         for rows in ROWS:
             x, used = make().normal(rows, shape[1]), slice(None if rows <= 128 else 2)
             sets = [{"x": x, "weight": weight} for weight in weights[used]]
-            op = ops.declared()[f"quant.{form.qtype}"]
+            op = ops.declared()[f"quant.{form.name}"]
             row = kernels.compare(op, str(form), sets, limits, True, False, SAMPLE, _nvidia_peers.of(op.name))
             row.record("graph", "16 bits", SAMPLE([functools.partial(torch.mm, x, w.T) for w in unpacked[used]], True))
             yield {"rows": rows, "shape": shape} | dataclasses.asdict(row)

@@ -43,7 +43,7 @@ def test_it_serves_with_fusion_adapters_and_graphs(engine, names):
 def _set_zero_points(value, scheduler):
     """Those of symmetric layers, which only oneDNN reads."""
     layer = scheduler.tp_worker.model_runner.model.model.layers[0].mlp.down_proj.base_layer
-    scales = layer.quant_method.slot.weight().scales
+    scales = layer.quant_method.slot.weight().only.tensor("scales")
     onednn._symmetric_zero_points(scales.shape, scales.device).fill_(value)
 
 

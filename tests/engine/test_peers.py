@@ -17,7 +17,8 @@ from sglang_xpu.ops.core import compare
 from sglang_xpu.ops.core.cases import Maker, case
 from sglang_xpu.ops.core.comparison import TOLERANCE, distance
 from sglang_xpu.ops.experts.spec import ExpertLayer
-from sglang_xpu.ops.quant.layout import PLAIN, Format
+from sglang_xpu.weights.codecs.int4 import Int4
+from sglang_xpu.weights.codecs.plain import PLAIN
 from tests.harness import rig
 from tests.harness.child import Child
 
@@ -39,7 +40,7 @@ CASES = {
     "conv.prefill": [case(conv.cases.prefill, HALF, lengths=(9,), channels=32)],
     "experts": [
         case(experts.cases.build, HALF, layer=ExpertLayer(HALF, 3, 2, 256, 128, formats=(form, form)), tokens=tokens)
-        for form, tokens in ((PLAIN, 2), (Format("int4", 128), 1), (Format("int4", 128), 5))
+        for form, tokens in ((PLAIN, 2), (Int4(128), 1), (Int4(128), 5))
     ],
     "expert_lora.align": [case(expert_lora.cases.build_align, HALF, slots=2, **EXPERTS)],
     "expert_lora.add": [

@@ -80,22 +80,25 @@ def test_each_producer(loads, name):
     assert_same(loads, produced(name), tp_size=2)
 
 
-def test_parts_that_differ_share_a_layout_that_holds_them_all(loads):
+def test_merged_modules_that_differ_stay_as_they_were_stored(loads):
     """auto-round's config also gives the head 4 bits, but it writes 16."""
     assert assert_same(loads, produced("auto-round, by layer")).formats == {
-        QKV: "int8/64",
-        f"{LAYER}.mlp.gate_up_proj.weight": "int4/32",
+        QKV: "int4/64, int8/64",
+        f"{LAYER}.mlp.gate_up_proj.weight": "int4/64, int4/32",
         f"{DOWN}.weight": "int4/64",
     }
 
 
 def test_what_a_layer_cannot_hold_is_expanded_and_named(loads):
-    """SGLang never quantises this router, and no layout has both fp8 and int4, or both 16 bits and int4."""
+    """SGLang never quantises this router, and a layer's experts share one codec. Only those are expanded."""
     others = {"fp8-channel": "k_proj"}
-    made = quantised.compressed(quantised.qwen3_moe(), "w4a16", ignore=["2.down_proj"], also=["gate$"], **others)
+    made = quantised.compressed(
+        quantised.qwen3_moe(), "w4a16", ignore=["2.down_proj", "q_proj"], also=["gate$"], **others
+    )
     found = assert_same(loads, made)
-    assert QKV not in found.formats and found.formats[f"{LAYER}.mlp.experts.w2_weight"] == "plain"
-    assert re.search(r"experts.0.down_proj, .* and 4 more are quantised in the checkpoint but take 16 bits", found.log)
+    assert found.formats[QKV] == "plain, fp8, int4/64"
+    assert found.formats[f"{LAYER}.mlp.experts.w2_weight"] == "plain"
+    assert re.search(r"experts.0.down_proj, .* and 1 more are quantised in the checkpoint but take 16 bits", found.log)
 
 
 def _zeros(word):

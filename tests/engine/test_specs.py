@@ -13,10 +13,10 @@ from sglang_xpu.ops.experts.spec import ExpertLayer
 from sglang_xpu.ops.fused.spec import FusedBlockSpec
 from sglang_xpu.ops.moe.layout import Rule
 from sglang_xpu.ops.moe.spec import Selector
-from sglang_xpu.ops.quant.layout import PLAIN
 from sglang_xpu.ops.quant.spec import QuantMatmul
 from sglang_xpu.ops.rope.spec import Rope
 from sglang_xpu.providers import tuned
+from sglang_xpu.weights.codecs.plain import PLAIN
 from tests.harness import DTYPE, in_child, inside, models, serve
 
 

@@ -18,9 +18,8 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
-from sglang_xpu.formats import rounding
-from sglang_xpu.ops.quant import reference
-from sglang_xpu.ops.quant.layout import Format
+from sglang_xpu.weights.codecs import CODECS
+from sglang_xpu.weights.readers import rounding
 from tests.harness import building, models, rig
 
 PROJECTION = re.compile(r"layers\.\d+\..*\b(\w+_proj|in_proj_qkv|in_proj_z)$")
@@ -190,9 +189,9 @@ def rounded(model, code, tp_size=1, dtype=rig.DTYPE):
 
     def values(name, weight):
         inputs = weight.shape[-1] // (tp_size if name.endswith(ROW_PARALLEL) else 1)
-        form = Format(code, next(size for size in (128, 64, 32) if inputs % size == 0) if code == "int4" else 0)
+        codec = CODECS[code](next(size for size in (128, 64, 32) if inputs % size == 0) if code == "int4" else 0)
         shards = weight.reshape(-1, inputs).to(getattr(torch, dtype))
-        return reference.values(rounding.rounded(shards, form)).float().view(weight.shape)
+        return codec.decode(rounding.rounded(shards, codec)).view(weight.shape)
 
     def write(folder):
         weights = tensors(model)

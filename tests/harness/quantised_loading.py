@@ -7,8 +7,9 @@ import io
 import logging
 from types import SimpleNamespace
 
+import torch
+
 from sglang_xpu import device, integration
-from sglang_xpu.ops.quant import reference
 from tests.harness import rig
 
 
@@ -75,13 +76,26 @@ def _read(model):
     weights, formats = {name: each.data.cpu() for name, each in model.named_parameters()}, {}
     for prefix, layer in model.named_modules():
         for slot in getattr(getattr(layer, "quant_method", None), "slots", ()):
-            name, *others = (f"{prefix}.{name}" for name in slot.names)
-            held = slot.weight()._make([slot.format, weights[name], *(weights.pop(n, None) for n in others), None])
-            assert all(each.is_contiguous() for each in held[1:] if each is not None)
-            assert held.scales is None or held.scales.dtype == slot.format.scale_dtype(slot.dtype)
-            values = reference.values(held)
-            if held.order is not None:
-                inputs = held.order.long()[..., None, :].expand_as(values)
-                values = values.new_zeros(slot.shape).scatter_add(-1, inputs, values)
-            weights[name], formats[name] = values.float(), str(slot.format)
+            name, segments = f"{prefix}.{slot.name}", slot.weight().segments
+            for each in slot.names:
+                weights.pop(f"{prefix}.{each}", None)
+            weights[name] = torch.cat([_values(segment, slot) for segment in segments], -2)
+            formats[name] = ", ".join(str(segment.codec) for segment in segments)
     return weights, formats
+
+
+def _values(segment, slot):
+    stored = [
+        part.storage((*slot.shape[:-2], segment.outputs, segment.columns))
+        for part in segment.codec.parts(slot.dtype).values()
+    ]
+    assert [(each.shape, each.dtype) for each in segment.tensors] == stored
+    assert all(each.is_contiguous() for each in (*segment.tensors, segment.order) if each is not None)
+    segment = segment.map(lambda tensor: tensor.cpu())
+    if segment.rounded_scales is not None:
+        assert torch.equal(segment.rounded_scales, segment.tensor("scales").to(slot.dtype))
+    values = segment.decode(dtype=torch.float64)
+    if segment.order is not None:
+        inputs = segment.order.long()[..., None, :].expand_as(values)
+        values = values.new_zeros(*values.shape[:-1], slot.shape[-1]).scatter_add(-1, inputs, values)
+    return values.float()

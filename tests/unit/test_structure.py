@@ -13,7 +13,7 @@ ROOT = Path(sglang_xpu.__file__).parent
 
 # What each layer may import, besides itself. "base" is the modules at the top level, and "integration" is the
 # modules directly in that package: the entry points, which start everything in it, and `doctor`'s diagnosis.
-BELOW_INTEGRATION = {"base", "ops", "adapters", "formats", "providers"}
+BELOW_INTEGRATION = {"base", "ops", "adapters", "weights", "providers"}
 CORE = BELOW_INTEGRATION | {"SGLang", "integration", "integration.core"}
 FEATURES = CORE | {"integration.features"}
 INTEGRATION = {
@@ -27,14 +27,14 @@ INTEGRATION = {
 }
 MAY_IMPORT = {
     "base": set(),
-    "ops": {"base"},
+    "weights": {"base"},
+    "ops": {"base", "weights"},
     "simulator": {"base"},
     "adapters": {"base", "ops"},
-    "formats": {"base", "ops"},
-    "providers": {"base", "ops"},
+    "providers": {"base", "weights", "ops"},
     **INTEGRATION,
     "integration": CORE | INTEGRATION.keys(),
-    "bench": {"base", "ops", "providers", "integration", *INTEGRATION},
+    "bench": {"base", "weights", "ops", "providers", "integration", *INTEGRATION},
     "check": {"base", "integration.preview"},
     "cli": {*BELOW_INTEGRATION, "integration", *INTEGRATION, "bench", "check", "simulator"},
 }

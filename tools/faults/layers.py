@@ -21,13 +21,16 @@ from sglang_xpu.ops.moe.layout import Rule
 from sglang_xpu.ops.moe.spec import Experts, Router, Selector
 from sglang_xpu.ops.norm.spec import Norm, ResidualNorm
 from sglang_xpu.ops.paged_attention.spec import E4M3, E5M2, PagedAttention
-from sglang_xpu.ops.quant.layout import Format
 from sglang_xpu.ops.quant.spec import QuantMatmul
 from sglang_xpu.ops.rope.spec import MultimodalRope, NormedRope, Rope
 from sglang_xpu.ops.sampling.spec import Vocabulary
+from sglang_xpu.weights.codecs.fp8 import Fp8
+from sglang_xpu.weights.codecs.int4 import Int4
+from sglang_xpu.weights.codecs.int8 import Int8
+from sglang_xpu.weights.codecs.mxfp4 import Mxfp4
 
-INT4, FP8, MXFP4 = Format("int4", 128), Format("fp8", 128), Format("mxfp4", 32)
-ACT_ORDER = Format("int4", 128, zeros=True, ordered=True)
+INT4, FP8, MXFP4 = Int4(128), Fp8(128), Mxfp4()
+ACT_ORDER = Int4(128, zeros=True, ordered=True)
 MIXTRAL = ExpertLayer(BF16, 8, 2, 4096, 14336)
 GPT_OSS = ExpertLayer(
     BF16, 32, 4, 2880, 2880, Nonlinearity("clamped", "alternate", 7.0, 1.702), (MXFP4, MXFP4), (True, True)
@@ -45,7 +48,7 @@ LAYERS = {
     "int4, act-order": ("quant.int4", QuantMatmul(BF16, 3072, 2048, ACT_ORDER)),
     "int4, biased": ("quant.int4", QuantMatmul(BF16, 2560, 2048, INT4, bias=True)),
     "int4, 896 columns": ("quant.int4", QuantMatmul(BF16, 1152, 896, INT4)),
-    "int8": ("quant.int8", QuantMatmul(BF16, 3072, 2048, Format("int8"))),
+    "int8": ("quant.int8", QuantMatmul(BF16, 3072, 2048, Int8())),
     "fp8": ("quant.fp8", QuantMatmul(BF16, 3072, 2048, FP8)),
     "fp8 in float16": ("quant.fp8", QuantMatmul(FP16, 3072, 2048, FP8)),
     "experts": ("experts", MIXTRAL),

@@ -5,12 +5,14 @@ import functools
 import torch
 from torch import Tensor
 
+from sglang_xpu import settings
 from sglang_xpu.device import Device
 from sglang_xpu.ops.core import invariance
 from sglang_xpu.ops.core.cases import Case, Maker
 from sglang_xpu.ops.core.op import Op
-from sglang_xpu.ops.quant.layout import Weight
 from sglang_xpu.providers.offers import Offer, hookimpl
+from sglang_xpu.weights.codec import Codec
+from sglang_xpu.weights.weight import Segment
 
 NAME, OP = "onednn", "quant.int4"
 
@@ -27,9 +29,14 @@ def declines(case: Case) -> str | None:
     weight = case.build(Maker("meta", case.dtype))["weight"]
     if case.dtype == torch.float32:
         return "oneDNN's int4 matmul takes only 16-bit inputs"
-    if weight.columns % (weight.format.group or 32):
+    if weight.columns % (weight.codec.group or 32):
         return "oneDNN's int4 matmul takes only whole groups of 32 inputs or more"
     return None
+
+
+def needs_rounded_scales(codec: Codec) -> bool:
+    """Returns whether oneDNN may serve a dense layer in this codec. It takes scales only in the model's dtype."""
+    return f"quant.{codec.name}" == OP and settings.device_kind() == "xpu"
 
 
 @functools.cache
@@ -41,14 +48,14 @@ def _symmetric_zero_points(shape: torch.Size, device: torch.device) -> Tensor:
     return torch.full(shape, 8, dtype=torch.int8, device=device)
 
 
-def linear(x: Tensor, weight: Weight) -> Tensor:
-    form, codes, scales, zeros, order, bias = weight  # `order` permutes the input columns, for GPTQ's act-order
-    assert scales is not None
+def linear(x: Tensor, weight: Segment) -> Tensor:
+    (codes, scales, *_), zeros, order, bias = weight.tensors, weight.tensor("zeros"), weight.order, weight.bias
+    scales = scales if weight.rounded_scales is None else weight.rounded_scales
     rows = x.reshape(-1, x.shape[-1])
     rows = rows.contiguous() if order is None else rows.index_select(1, order)
     if not len(rows):
         return x.new_empty(*x.shape[:-1], weight.outputs)
     zeros = _symmetric_zero_points(scales.shape, scales.device) if zeros is None else zeros
-    group = form.group or weight.columns
+    group = weight.codec.group or weight.columns
     out = torch._weight_int4pack_mm_with_scales_and_zeros(rows, codes.view(torch.int32), group, scales, zeros)
     return (out if bias is None else out.add_(bias)).view(*x.shape[:-1], weight.outputs)

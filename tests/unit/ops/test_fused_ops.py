@@ -9,7 +9,7 @@ from sglang_xpu.ops.core.cases import Maker, case
 from sglang_xpu.ops.core.compare import compare
 from sglang_xpu.ops.fused import cases
 from sglang_xpu.ops.fused.spec import Projection
-from sglang_xpu.ops.quant.layout import Format
+from sglang_xpu.weights.codecs.int4 import Int4
 
 
 def with_a_large_update(make, name, form, tokens):
@@ -26,7 +26,7 @@ def with_a_large_update(make, name, form, tokens):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("form", "tokens"), [(None, 2), (Format("int4", 128), 1), (Format("int4", 128), 2)], ids=str)
+@pytest.mark.parametrize(("form", "tokens"), [(None, 2), (Int4(128), 1), (Int4(128), 2)], ids=str)
 @pytest.mark.parametrize("name", ["qkv", "swiglu"])
 def test_a_large_update_is_finite_as_it_is_unfused(name, form, tokens, dtype, device):
     op, large = ops.declared()[f"fused.{name}"], case(with_a_large_update, dtype, name=name, form=form, tokens=tokens)

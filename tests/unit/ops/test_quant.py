@@ -14,39 +14,32 @@ from sglang_xpu.ops.experts.kernels.dispatch import experts
 from sglang_xpu.ops.experts.spec import ExpertLayer
 from sglang_xpu.ops.quant import cases, fallback, reference
 from sglang_xpu.ops.quant.kernels import dispatch
-from sglang_xpu.ops.quant.layout import Format, Weight
 from sglang_xpu.ops.quant.spec import QuantMatmul
+from sglang_xpu.weights.codecs import CODECS
+from sglang_xpu.weights.codecs.fp8 import Fp8
+from sglang_xpu.weights.codecs.int4 import Int4
+from sglang_xpu.weights.codecs.int8 import Int8
+from sglang_xpu.weights.weight import Segment
 
-INT4 = Format("int4", 128)
-
-
-def every_code(code, dtype, device):
-    """One row of every byte, with a scale of 1, and the numbers that the formats' definitions give."""
-    codes = torch.arange(256, dtype=torch.uint8)
-    nibbles = torch.stack([codes % 16, codes // 16], 1).flatten().long()
-    if code == "fp8":
-        codes[codes % 128 == 127] = 0
-    numbers = {
-        "int4": nibbles - 8,
-        "int8": codes.view(torch.int8),
-        "fp8": codes.view(torch.float8_e4m3fn),
-        "mxfp4": torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[nibbles % 8] * (1 - 2 * (nibbles // 8)),
-    }[code].to(dtype)
-    form, codes = Format(code, 32), codes.view(torch.int8) if code == "int8" else codes
-    scales = torch.full((len(numbers) // 32, 1), 127 if code == "mxfp4" else 1, dtype=form.scale_dtype(dtype))
-    return Weight(form, codes[None].to(device), scales.to(device)), numbers[None]
+INT4 = Int4(128)
 
 
-@pytest.mark.parametrize("unpack", [dispatch.unpack, fallback.unpack], ids=["kernel", "fallback"])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("code", ["int4", "int8", "fp8", "mxfp4"])
-def test_every_code_is_decoded_exactly(code, dtype, unpack, device):
-    weight, numbers = every_code(code, dtype, device)
-    assert torch.equal(unpack(weight, dtype).cpu(), numbers)
+def test_the_unpacking_kernel_decodes_every_code_exactly(code, dtype, device):
+    codec = CODECS[code](32)
+    codes = torch.arange(256).remainder(2**codec.bits).to(codec.parts(dtype)["codes"].dtype)
+    if code == "fp8":
+        codes[codes % 128 == 127] = 0
+    parts = {"codes": codes[None], "scales": torch.full((1, 8), 127 if code == "mxfp4" else 1)}
+    weight = Segment.of(codec, parts, dtype)
+    assert torch.equal(
+        dispatch.unpack(weight.map(lambda each: each.to(device)), dtype).cpu(), weight.decode().to(dtype)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("form", [Format("fp8", 64), Format("fp8"), Format("int4", 64), Format("int8")], ids=str)
+@pytest.mark.parametrize("form", [Fp8(64), Fp8(), Int4(64), Int8()], ids=str)
 def test_the_self_check_of_quantised_experts_leaves_room_for_16_bit_rounding(form, dtype, device):
     """Otherwise it would reject right kernels for some models."""
     op, layer = ops.declared()["experts"], ExpertLayer(dtype, 8, 2, 128, 192, formats=(form, form), adapted=True)
@@ -57,12 +50,12 @@ def test_the_self_check_of_quantised_experts_leaves_room_for_16_bit_rounding(for
 @pytest.mark.parametrize("zeros", [False, True])
 @pytest.mark.parametrize("code", ["int4", "int8", "fp8"])
 def test_the_self_check_meets_every_code_alone_in_each_place_of_a_word(code, zeros):
-    form = Format(code, 128, zeros=zeros and code != "fp8")
+    form = CODECS[code](128, zeros=zeros and code != "fp8")
     for each in cases.checked(code, QuantMatmul(torch.bfloat16, 4096, 1024, form)):
         weight = each.build(Maker("cpu", each.dtype))["weight"]
         words = reference.values(weight).view(weight.outputs, -1, 8 if code == "int4" else 4)
         alone = words.any(2).sum(1) <= 1
-        met = set(weight.codes[alone].view(torch.int32).flatten().tolist())
+        met = set(weight.tensors[0][alone].view(torch.int32).flatten().tolist())
         right = range(0, 256, 0x11) if code == "int4" else {*range(256)} - {127, 255} if code == "fp8" else range(256)
         assert met == {int.from_bytes([byte] * 4, signed=True) for byte in right}
 

@@ -10,14 +10,14 @@ from sglang_xpu.ops.core.cases import Maker, case
 from sglang_xpu.ops.core.compare import compare
 from sglang_xpu.ops.core.comparison import Mismatch
 from sglang_xpu.ops.quant import cases
-from sglang_xpu.ops.quant.layout import Format
 from sglang_xpu.ops.quant.spec import QuantMatmul
 from sglang_xpu.providers import onednn
 from sglang_xpu.providers.selfcheck import trial
+from sglang_xpu.weights.codecs.int4 import Int4
 
 pytestmark = pytest.mark.simulator
 
-OP, INT4 = ops.declared()[onednn.OP], Format("int4", 128)
+OP, INT4 = ops.declared()[onednn.OP], Int4(128)
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,7 @@ def fresh(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("form", [INT4, Format("int4"), Format("int4", 32, zeros=True, ordered=True)], ids=str)
+@pytest.mark.parametrize("form", [INT4, Int4(), Int4(32, zeros=True, ordered=True)], ids=str)
 def test_it_agrees_with_the_reference(form, dtype, device):
     each = case(cases.build, dtype, rows=3, outputs=24, columns=256, form=form, bias=True, gap=1)
     assert compare(OP, each, onednn.linear, device) <= 1
@@ -71,7 +71,7 @@ def test_the_self_check_sees_one_wrong_result_of_a_long_prefill(place, error, de
         out[place] += error
         return out
 
-    layer = QuantMatmul(torch.bfloat16, 300, 128, Format("int4", 32, zeros=True, ordered=True), bias=True)
+    layer = QuantMatmul(torch.bfloat16, 300, 128, Int4(32, zeros=True, ordered=True), bias=True)
     (op, _, right, longest), spoilt = checks(layer)[-1], checks(layer, wrong)[-1].run
     assert compare(op, longest, right, device) <= 1
     with pytest.raises(Mismatch):

@@ -14,11 +14,11 @@ from sglang_xpu import providers
 from sglang_xpu.ops.activation.spec import Activation
 from sglang_xpu.ops.core import launch
 from sglang_xpu.ops.norm.spec import Norm
-from sglang_xpu.ops.quant.layout import Format
 from sglang_xpu.ops.quant.spec import QuantMatmul
 from sglang_xpu.ops.rope.spec import Rope
 from sglang_xpu.providers import selfcheck
 from sglang_xpu.providers.selfcheck import checker
+from sglang_xpu.weights.codecs.int4 import Int4
 from tests.harness import EngineError, faults, in_child
 
 SMALL = (
@@ -93,7 +93,7 @@ def test_a_broken_direct_launch_gives_way_to_the_ordinary_one(start, planted):
 
 @pytest.mark.simulator
 def test_onednn_is_tried_at_the_model_s_real_shapes(start):
-    narrow, wide = (QuantMatmul(torch.bfloat16, outputs, 128, Format("int4", 128)) for outputs in (1024, 1040))
+    narrow, wide = (QuantMatmul(torch.bfloat16, outputs, 128, Int4(128)) for outputs in (1024, 1040))
     outcome = start("onednn=wide", ["quant.int4"], model=(narrow, wide))
     assert outcome.served == {"quant.int4": "triton"}
     (warning,) = outcome.warnings

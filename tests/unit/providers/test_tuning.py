@@ -19,9 +19,9 @@ from sglang_xpu.ops.fused.spec import FusedNorm, FusedSwiglu, Projection
 from sglang_xpu.ops.lora.kernels import dispatch, plans
 from sglang_xpu.ops.lora.spec import LoraLinear
 from sglang_xpu.ops.paged_attention.spec import PagedAttention
-from sglang_xpu.ops.quant.layout import Format
 from sglang_xpu.ops.quant.spec import QuantMatmul
 from sglang_xpu.providers import inputs, tuned
+from sglang_xpu.weights.codecs.int4 import Int4
 
 SIZES = tuned.ModelSizes(torch.float32, hidden=16, heads=1, kv_heads=1, head_size=16, vocab=8)
 MODEL = (SIZES, Activation(torch.float32, 1024))
@@ -100,9 +100,9 @@ def test_someone_else_s_product_is_not_timed_with_the_fused_ops():
         assert counter.get_total_flops() == 0
 
 
-@pytest.mark.parametrize("form", [None, Format("int4", 128)], ids=str)
+@pytest.mark.parametrize("form", [None, Int4(128)], ids=str)
 def test_what_takes_most_of_a_token_comes_first_and_then_the_choice_of_onednn(form, file):
-    weights = QuantMatmul(torch.float16, 2048, 2048, Format("int4", 128), bias=False)
+    weights = QuantMatmul(torch.float16, 2048, 2048, Int4(128), bias=False)
     layers = weights, PagedAttention(torch.float16, 1, 1, 16, 16), LoraLinear(torch.float16, 16, (32, 32), rank=4)
     steps = Tuner((*MODEL, *layers, *fused(2048, form)), file).steps()
     parts = [name for name, _ in itertools.groupby(step.table or step.key for step in steps)]
@@ -113,7 +113,7 @@ def test_what_takes_most_of_a_token_comes_first_and_then_the_choice_of_onednn(fo
 
 
 def test_the_choice_of_onednn_does_not_wait_for_a_value_that_changes_only_a_small_product(file):
-    products = (QuantMatmul(torch.float16, size, 2048, Format("int4", 128), bias=False) for size in (2048, 32768))
+    products = (QuantMatmul(torch.float16, size, 2048, Int4(128), bias=False) for size in (2048, 32768))
     steps = Tuner((SIZES, *products), file).steps()
     race = steps.index(Step(ops.declared()["quant.int4"]))
     assert {"quant:row", "quant:nibbles:16"} == {step.table for step in steps[:race]}

@@ -2,9 +2,9 @@
 
 import torch
 
-from sglang_xpu.formats import config, rounding, scheme
-from sglang_xpu.ops.quant import reference
-from sglang_xpu.ops.quant.layout import PLAIN
+from sglang_xpu.weights.codecs.plain import PLAIN
+from sglang_xpu.weights.loading.placement import Shard, common
+from sglang_xpu.weights.readers import rounding
 
 
 @torch.no_grad()
@@ -13,9 +13,9 @@ def round_weights(net: torch.nn.Module, qtype: str, dtype: torch.dtype) -> None:
 
     The model may have peft's wrappers, whose LoRA weights are left alone.
     """
-    plan = config.rounding(qtype)
+    plan = rounding.plan(qtype)
     for name, layer in net.named_modules():
         if isinstance(layer, torch.nn.Linear) and ".lora_" not in name:
-            form, _ = scheme.layout([plan.of_module(name)], layer.in_features, total_inputs=layer.in_features)
-            if form != PLAIN:
-                layer.weight.copy_(reference.values(rounding.rounded(layer.weight.to(dtype), form)))
+            codec, _ = common([plan.of_module(name)], Shard(layer.in_features, layer.in_features, dtype))
+            if codec != PLAIN:
+                layer.weight.copy_(codec.decode(rounding.rounded(layer.weight.to(dtype), codec)))

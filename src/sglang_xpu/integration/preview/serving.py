@@ -13,9 +13,9 @@ from sglang.srt.managers import scheduler
 from sglang.srt.plugins import load_plugins
 
 from sglang_xpu import device, settings
-from sglang_xpu.formats import rounding
 from sglang_xpu.integration.preview import arguments
 from sglang_xpu.providers.selfcheck import record
+from sglang_xpu.weights.readers import rounding
 
 OnError = Callable[[BaseException], None]
 

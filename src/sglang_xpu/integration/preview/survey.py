@@ -15,13 +15,13 @@ from sglang_xpu.integration.core import unloaded
 from sglang_xpu.integration.preview import arguments, fit
 from sglang_xpu.ops.core.spec import Specs, of_kind
 from sglang_xpu.ops.experts.spec import ExpertLayer
-from sglang_xpu.ops.quant.layout import PLAIN
 from sglang_xpu.ops.quant.spec import QuantMatmul
+from sglang_xpu.weights.codecs.plain import PLAIN
 
 
 def _formats(specs: Specs) -> list[str]:
     """Describes each quantised weight format, with the provider that would serve it."""
-    found = {("linear layers", spec.format, f"quant.{spec.format.qtype}") for spec in of_kind(QuantMatmul, specs)}
+    found = {("linear layers", spec.format, f"quant.{spec.format.name}") for spec in of_kind(QuantMatmul, specs)}
     found |= {("experts", form, "experts") for spec in of_kind(ExpertLayer, specs) for form in spec.formats}
     for op in {op for _, form, op in found if form != PLAIN}:
         providers.fit(op, specs)
@@ -60,7 +60,7 @@ class Survey:
                 "tp_size": parallel.tp_size,
                 "cards": parallel.tp_size * parallel.pp_size * parallel.dp_size,
                 "formats": _formats(layers.specs()),
-                "codes": sorted({spec.format.qtype for spec in of_kind(QuantMatmul, layers.specs())}),  # such as "int4"
+                "codes": sorted({spec.format.name for spec in of_kind(QuantMatmul, layers.specs())}),  # such as "int4"
                 "files": has_files,  # whether the weights files were checked
                 "lora": bool(lora.enable_lora),
                 "adapters": [each.lora_name for each in lora.lora_paths or ()],

@@ -14,7 +14,12 @@ from sglang_xpu.ops.experts.layout import Hooks, Nonlinearity
 from sglang_xpu.ops.experts.spec import ExpertLayer
 from sglang_xpu.ops.moe.cases import random_routes
 from sglang_xpu.ops.quant.cases import isolate_codes, random_weight, smaller
-from sglang_xpu.ops.quant.layout import Format, Weight
+from sglang_xpu.weights.codec import Codec
+from sglang_xpu.weights.codecs.fp8 import Fp8
+from sglang_xpu.weights.codecs.int4 import Int4
+from sglang_xpu.weights.codecs.int8 import Int8
+from sglang_xpu.weights.codecs.mxfp4 import Mxfp4
+from sglang_xpu.weights.weight import Segment
 
 
 def _fake_adapter(x: Tensor, out: Tensor, weights: Tensor, routes: Tensor) -> None:
@@ -53,18 +58,18 @@ def _case(layer: ExpertLayer, tokens: int, hooked: bool = False, awkward: bool =
     return Case(label, layer.dtype, lambda make: build(make, layer, tokens, hooked, awkward))
 
 
-def _twice(form: Format) -> tuple[Format, Format]:
+def _twice(form: Codec) -> tuple[Codec, Codec]:
     return form, form
 
 
-_GPT_OSS = Nonlinearity("clamped", "alternate", 1.0, 1.702), _twice(Format("mxfp4", 32)), (True, True)
-_ORDERED = _twice(Format("int4", 32, zeros=True, ordered=True))
+_GPT_OSS = Nonlinearity("clamped", "alternate", 1.0, 1.702), _twice(Mxfp4()), (True, True)
+_ORDERED = _twice(Int4(32, zeros=True, ordered=True))
 _LAYERS = (
     *(ExpertLayer(dtype, 8, 3, 96, 64, *_GPT_OSS) for dtype in FLOATS),
     ExpertLayer(FP32, 8, 2, 72, 40, Nonlinearity("gelu", limit=0.5), biases=(True, False)),
     ExpertLayer(BF16, 8, 2, 64, 32, Nonlinearity("relu2", "ungated")),
     ExpertLayer(FP32, 8, 2, 72, 40, Nonlinearity("gelu_tanh"), _ORDERED, columns=(96, 64)),
-    ExpertLayer(FP16, 8, 2, 64, 136, formats=(Format("int8"), Format("fp8", 128))),
+    ExpertLayer(FP16, 8, 2, 64, 136, formats=(Int8(), Fp8(128))),
 )
 
 
@@ -84,9 +89,9 @@ def decoding(spec: ExpertLayer) -> list[Case]:
     return [_case(spec, tokens, awkward=False) for tokens in (1, 8)]
 
 
-def work(x: Tensor, routes: Tensor, gate_up: Weight, down: Weight, **_: Any) -> Work:
+def work(x: Tensor, routes: Tensor, gate_up: Segment, down: Segment, **_: Any) -> Work:
     """Counts only the weights of the experts that random routes are expected to reach."""
-    pairs, experts = routes.numel(), len(gate_up.codes)
+    pairs, experts = routes.numel(), gate_up.experts
     reached = 1 - (1 - 1 / experts) ** pairs
     flops = 2 * pairs * sum(weight.outputs * weight.columns for weight in (gate_up, down))
     return Work(2 * x.nbytes + int(reached * (gate_up.nbytes + down.nbytes)), flops)

@@ -10,14 +10,14 @@ from sglang_xpu.ops.experts.layout import Hooks, Nonlinearity
 from sglang_xpu.ops.experts.reference import activate
 from sglang_xpu.ops.moe.fallback import align
 from sglang_xpu.ops.quant.fallback import unpack
-from sglang_xpu.ops.quant.layout import Weight
+from sglang_xpu.weights.weight import Segment
 
 WEIGHTS_AT_ONCE = 1 << 25  # limits the experts that are gathered and dequantised together
 
-Unpack = Callable[[Weight, torch.dtype], Tensor]
+Unpack = Callable[[Segment, torch.dtype], Tensor]
 
 
-def _matmuls(x: Tensor, weight: Weight, rows: Tensor, owners: Tensor, pairs: int, unpack: Unpack) -> Tensor:
+def _matmuls(x: Tensor, weight: Segment, rows: Tensor, owners: Tensor, pairs: int, unpack: Unpack) -> Tensor:
     """Multiplies each (token, expert) pair's input by its expert's weight.
 
     `rows` is [blocks, block size] and holds pair numbers, padded with `pairs`. `owners` holds each block's expert.
@@ -42,14 +42,14 @@ def experts(
     x: Tensor,
     routes: Tensor,
     weights: Tensor,
-    gate_up: Weight,
-    down: Weight,
+    gate_up: Segment,
+    down: Segment,
     function: Nonlinearity,
     scale: float = 1.0,
     hooks: Hooks | None = None,
     unpack: Unpack = unpack,
 ) -> Tensor:
-    expert_count, pairs = len(gate_up.codes), routes.numel()
+    expert_count, pairs = gate_up.experts, routes.numel()
     if not pairs:
         return x.new_empty(0, down.outputs)
     if pairs <= expert_count:

@@ -1,4 +1,4 @@
-"""The experts' arguments other than their weights, whose layout is in `quant.layout`."""
+"""The experts' arguments other than their weights."""
 
 from collections.abc import Callable
 from typing import NamedTuple

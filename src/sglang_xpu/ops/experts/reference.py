@@ -10,8 +10,8 @@ from torch import Tensor
 
 from sglang_xpu.ops.core.estimate import Estimate, apply_elementwise
 from sglang_xpu.ops.experts.layout import Hooks, Nonlinearity
-from sglang_xpu.ops.quant.layout import Weight
 from sglang_xpu.ops.quant.reference import estimate, exact
+from sglang_xpu.weights.weight import Segment
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -41,10 +41,10 @@ def _activate(function: Nonlinearity, gate: Tensor, up: Tensor | None = None) ->
     return FUNCTIONS[function.name](gate) * up
 
 
-def _matmuls(x: Tensor, weight: Weight, routes: Tensor) -> Tensor:
+def _matmuls(x: Tensor, weight: Segment, routes: Tensor) -> Tensor:
     out = torch.zeros(*routes.shape, weight.outputs, dtype=torch.float64)
     for expert in routes.unique().tolist():
-        if 0 <= expert < len(weight.codes):
+        if 0 <= expert < weight.experts:
             out[routes == expert] = exact(x[routes == expert], weight.of_experts(expert))
     return out
 
@@ -53,8 +53,8 @@ def experts(
     x: Tensor,
     routes: Tensor,
     weights: Tensor,
-    gate_up: Weight,
-    down: Weight,
+    gate_up: Segment,
+    down: Segment,
     function: Nonlinearity,
     scale: float = 1.0,
     hooks: Hooks | None = None,
@@ -73,9 +73,9 @@ def experts(
     return (scale * out.sum(1)).to(x.dtype)
 
 
-def _estimates(x: Estimate, weight: Weight, routes: Tensor, dtype: torch.dtype) -> Estimate:
+def _estimates(x: Estimate, weight: Segment, routes: Tensor, dtype: torch.dtype) -> Estimate:
     out = Estimate.exact(torch.zeros(*routes.shape, weight.outputs))
-    for expert in range(len(weight.codes)):
+    for expert in range(weight.experts):
         if (own := routes == expert).any():
             inputs = Estimate(x.value[own], x.variance[own])
             out.value[own], out.variance[own] = estimate(inputs, weight.of_experts(expert), dtype)
@@ -86,8 +86,8 @@ def bounds(
     x: Tensor,
     routes: Tensor,
     weights: Tensor,
-    gate_up: Weight,
-    down: Weight,
+    gate_up: Segment,
+    down: Segment,
     function: Nonlinearity,
     scale: float = 1.0,
     hooks: Hooks | None = None,

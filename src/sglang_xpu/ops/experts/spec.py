@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 from sglang_xpu.ops.core.spec import BF16, GPT_OSS, QWEN3_MOE, Spec
 from sglang_xpu.ops.experts.layout import SILU, Nonlinearity
-from sglang_xpu.ops.quant.layout import PLAIN, Format
+from sglang_xpu.weights.codec import Codec
+from sglang_xpu.weights.codecs.int4 import Int4
+from sglang_xpu.weights.codecs.mxfp4 import Mxfp4
+from sglang_xpu.weights.codecs.plain import PLAIN
 
 
 @dataclass(frozen=True)
@@ -14,13 +17,13 @@ class ExpertLayer(Spec):
     hidden: int
     intermediate: int
     function: Nonlinearity = SILU
-    formats: tuple[Format, Format] = PLAIN, PLAIN  # of gate_up and of down
+    formats: tuple[Codec, Codec] = PLAIN, PLAIN  # of gate_up and of down
     biases: tuple[bool, bool] = False, False
     columns: tuple[int, int] | None = None  # the weights' columns, if an `order` makes them outnumber the inputs
     adapted: bool = False  # whether a call may have `Hooks`, through which LoRA is applied
 
 
-_INT4, _MXFP4 = Format("int4", 128), Format("mxfp4", 32)
+_INT4, _MXFP4 = Int4(128), Mxfp4()
 _CLAMPED = Nonlinearity("clamped", "alternate", 7.0, 1.702)
 EXAMPLES = {
     QWEN3_MOE: [

@@ -16,8 +16,11 @@ from sglang_xpu.ops.fused.spec import FusedBlockSpec, FusedQkv, Projection
 from sglang_xpu.ops.lora.cases import pool, requests
 from sglang_xpu.ops.lora.layout import Routing, StaticRouting
 from sglang_xpu.ops.quant.cases import random_weight, smaller
-from sglang_xpu.ops.quant.layout import Format, Weight
 from sglang_xpu.ops.rope.cases import POSITIONS
+from sglang_xpu.weights.codecs.fp8 import Fp8
+from sglang_xpu.weights.codecs.int4 import Int4
+from sglang_xpu.weights.codecs.int8 import Int8
+from sglang_xpu.weights.weight import Segment
 
 Sizes = tuple[int, ...]
 LONG_INPUTS = 4352  # with this many inputs, the shrink's loop runs more than once at Intel's tiles
@@ -79,15 +82,15 @@ def _edges(name: str, size: int, *options: dict[str, Any]) -> list[Case]:
 
     `size` is that of the projection after the norm, or 0 if there is none. The cases take `options` in turn.
     """
-    act_order = Format("int4", 32, zeros=True, ordered=True)
+    act_order = Int4(32, zeros=True, ordered=True)
     rows: tuple[tuple[Any, ...], ...] = (  # tokens, weight format, bias, the pool's rank, the adapters' ranks
-        (1, Format("int4", 128), False, 16, (16,)),
+        (1, Int4(128), False, 16, (16,)),
         (4, act_order, True, 40, (24, 0, 1, 40)),
         (3, None, False, 3, (3, 0, 1)),
         (1, act_order, True, 24, (17,)),
-        (1, Format("fp8"), False, 8, ()),
-        (2, Format("int8"), True, 0, ()),
-        (3, Format("int4", 128), False, 8, (8, 0, 3)),
+        (1, Fp8(), False, 8, ()),
+        (2, Int8(), True, 0, ()),
+        (3, Int4(128), False, 8, (8, 0, 3)),
         (2, None, True, 8, (8,)),
     )
     found = []
@@ -151,7 +154,7 @@ def _with_precomputed_matmuls(name: str, make: Maker, **kwargs: Any) -> dict[str
     """Builds a case whose external matmuls return stored results, as their time would hide that of our launches."""
     arguments = BUILDS[name](make, **kwargs)
     for key, inputs in ("before", arguments["x"].shape[1]), ("after", kwargs["width"]):
-        if (layer := arguments.get(key)) and not isinstance(layer.weight, Weight):
+        if (layer := arguments.get(key)) and not isinstance(layer.weight, Segment):
             result = layer.weight(make.normal(kwargs["tokens"], inputs))
             arguments[key] = layer._replace(weight=lambda x, result=result: result)
     return arguments
@@ -176,7 +179,7 @@ def decoding(name: str, spec: FusedBlockSpec) -> list[Case]:
 def work(x: Tensor, routing: Routing | None, **others: Any) -> Work:
     total_rank, moved = sum({run.slot: run.rank for run in routing.runs}.values()) if routing else 0, x.nbytes
     for weight, _, a, b in (layer for layer in others.values() if isinstance(layer, Linear)):
-        moved += weight.nbytes if isinstance(weight, Weight) else 0
+        moved += weight.nbytes if isinstance(weight, Segment) else 0
         if a is not None and b is not None:
             moved += total_rank * (a[0].nbytes + b[0].nbytes) // b.shape[2]
     return Work(moved)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sglang_xpu.ops.quant.layout import Weight
+from sglang_xpu.weights.weight import Segment
 
 TOKEN_LIMIT = 16  # each token reads its adapter separately, so `lora`'s tile kernels are faster for more tokens
 RANK_LIMIT = 64  # the largest rank of a LoRA pool that the fused kernels take
@@ -26,7 +26,7 @@ class Linear(NamedTuple):
     """
 
     # A quantised weight for our kernels, or a function that runs an external matmul, such as torch's or oneDNN's.
-    weight: Weight | Callable[[Tensor], Tensor]
+    weight: Segment | Callable[[Tensor], Tensor]
     biased: bool  # whether `weight` adds a bias
     a: Tensor | None = None
     b: Tensor | None = None

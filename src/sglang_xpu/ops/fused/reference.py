@@ -17,8 +17,8 @@ from sglang_xpu.ops.lora import reference as lora
 from sglang_xpu.ops.lora.layout import Routing
 from sglang_xpu.ops.norm import reference as norm
 from sglang_xpu.ops.quant import reference as quant
-from sglang_xpu.ops.quant.layout import PLAIN, Weight
 from sglang_xpu.ops.rope import reference as rope
+from sglang_xpu.weights.weight import Segment
 
 Step = Callable[..., Any]
 Pair = tuple[Tensor, Tensor]
@@ -40,7 +40,7 @@ class Steps(NamedTuple):
 
     def _project(self, x: Tensor, layer: Linear, routing: Routing | None, *widths: int) -> Tensor:
         weight, _, a, b = layer
-        out = self.matmul(x, weight) if isinstance(weight, Weight) else weight(x)
+        out = self.matmul(x, weight) if isinstance(weight, Segment) else weight(x)
         if routing is None or a is None:
             return out
         edges = 0, *itertools.accumulate(widths or out.shape[1:])
@@ -95,8 +95,8 @@ STEPS = Steps(quant.linear, lora.linear, norm.add_rms, rope.rope, rope.qk_norm_r
 def _projected(x: Estimate, layer: Linear, routing: Routing | None, dtype: torch.dtype, *widths: int) -> Estimate:
     """Estimates `Steps._project`. An external matmul must be a `functools.partial` of `F.linear`, as in the cases."""
     weight: Any = layer.weight
-    if not isinstance(weight, Weight):
-        weight = Weight(PLAIN, weight.keywords["weight"], bias=weight.keywords["bias"])
+    if not isinstance(weight, Segment):
+        weight = Segment.plain(weight.keywords["weight"], bias=weight.keywords["bias"])
     out = quant.estimate(x, weight, dtype)
     if routing is None or layer.a is None or layer.b is None:
         return out

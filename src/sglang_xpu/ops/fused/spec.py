@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import torch
 
 from sglang_xpu.ops.core.spec import BF16, FP16, FP32, LLAMA_1B, LLAMA_8B, QWEN3_MOE, Spec
-from sglang_xpu.ops.quant.layout import Format
+from sglang_xpu.weights.codec import Codec
+from sglang_xpu.weights.codecs.int4 import Int4
 
 
 @dataclass(frozen=True)
 class Projection:
     size: int  # the dimension that is not the hidden size: the inputs before the norm, or the outputs after it
-    format: Format | None = None  # None if the matmul is external, such as torch's
+    format: Codec | None = None  # None if the matmul is external, such as torch's
     bias: bool = False
     rank: int = 0  # the LoRA pool's maximum rank, or 0 if the layer has no buffers in the pool
 
@@ -49,7 +50,7 @@ class FusedQkv(FusedBlockSpec):
     cache_dtype: torch.dtype
 
 
-def _llama(dtype: torch.dtype, width: int, inner: int, qkv: int, form: Format | None, rank: int) -> list[Spec]:
+def _llama(dtype: torch.dtype, width: int, inner: int, qkv: int, form: Codec | None, rank: int) -> list[Spec]:
     o_proj, mlp, qkv_proj = (Projection(size, form, rank=rank) for size in (width, inner, qkv))
     return [
         FusedQkv(dtype, width, 0.0, mlp, True, qkv_proj, heads=(32, 8), neox=True, normed=False, cache_dtype=FP32),
@@ -57,7 +58,7 @@ def _llama(dtype: torch.dtype, width: int, inner: int, qkv: int, form: Format | 
     ]
 
 
-_INT4 = Format("int4", 128)
+_INT4 = Int4(128)
 EXAMPLES = {
     LLAMA_8B: _llama(FP16, width=4096, inner=14336, qkv=6144, form=_INT4, rank=16),
     LLAMA_1B: _llama(BF16, width=2048, inner=8192, qkv=3072, form=None, rank=64),

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 from sglang_xpu.ops.core.spec import BF16, FP16, LLAMA_1B, LLAMA_8B, QWEN3_5, Spec
-from sglang_xpu.ops.quant.layout import Format
+from sglang_xpu.weights.codec import Codec
+from sglang_xpu.weights.codecs.fp8 import Fp8
+from sglang_xpu.weights.codecs.int4 import Int4
+from sglang_xpu.weights.codecs.int8 import Int8
 
 
 @dataclass(frozen=True)
@@ -12,18 +15,18 @@ class QuantMatmul(Spec):
 
     outputs: int
     columns: int
-    format: Format
+    format: Codec
     bias: bool = False
 
 
 EXAMPLES = {
     LLAMA_8B: [
-        QuantMatmul(FP16, 28672, 4096, Format("int4", 128)),
-        QuantMatmul(FP16, 4096, 14336, Format("int4", 128)),
+        QuantMatmul(FP16, 28672, 4096, Int4(128)),
+        QuantMatmul(FP16, 4096, 14336, Int4(128)),
     ],
     LLAMA_1B: [
-        QuantMatmul(BF16, 3072, 2048, Format("int4", 32, zeros=True), bias=True),
-        QuantMatmul(BF16, 2048, 8192, Format("int8")),
+        QuantMatmul(BF16, 3072, 2048, Int4(32, zeros=True), bias=True),
+        QuantMatmul(BF16, 2048, 8192, Int8()),
     ],
-    QWEN3_5: [QuantMatmul(BF16, 18432, 2560, Format("fp8", 128))],
+    QWEN3_5: [QuantMatmul(BF16, 18432, 2560, Fp8(128))],
 }

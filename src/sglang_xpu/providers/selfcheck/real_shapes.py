@@ -16,13 +16,14 @@ from torch import Tensor
 from sglang_xpu.ops.core.cases import Case, Maker, case
 from sglang_xpu.ops.core.op import Op
 from sglang_xpu.ops.quant import cases, reference
-from sglang_xpu.ops.quant.layout import Weight
 from sglang_xpu.ops.quant.spec import QuantMatmul
+from sglang_xpu.weights.weight import Segment, on_device, row_chunks
 
 ROWS = (1, 4, 16, 64, 256, 2048)  # the numbers of tokens to try
 MAX_ELEMENTS = 1 << 26  # of the input and of the result, which is 128 MiB in 16 bits
 # The small case's size. Both are prime, so an offset that is wrong by whole tiles does not land on equal values.
 ROW_PERIOD, OUTPUT_PERIOD = 13, 127
+ROWS_AT_ONCE = 4096  # of the weight, which is repacked as it is repeated
 
 
 def of(op: Op) -> Op:
@@ -38,19 +39,26 @@ def repeated(run: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
     The wrapper returns each element's minimum and maximum over its repeats. Both must match the small reference.
     """
 
-    def extremes(x: Tensor, weight: Weight, rows: int, outputs: int) -> tuple[Tensor, ...]:
-        form, codes, scales, zeros, order, bias = weight
-        codes, bias = (_repeat(each, 0, outputs) for each in (codes, bias))
-        scales, zeros = (_repeat(each, 1, outputs) for each in (scales, zeros))
-        out = run(_repeat(x, 0, rows), Weight(form, codes, scales, zeros, order, bias)).cpu()
+    def extremes(x: Tensor, weight: Segment, rows: int, outputs: int) -> tuple[Tensor, ...]:
+        out = run(_repeat(x, rows), _repeat_outputs(weight, outputs, x.dtype)).cpu()
         picks = torch.minimum, torch.maximum
         return tuple(_fold(_fold(out, len(x), pick).T, weight.outputs, pick).T for pick in picks)
 
     return extremes
 
 
-def _repeat(x: Any, dim: int, size: int) -> Any:
-    return x if x is None else x.index_select(dim, torch.arange(size, device=x.device) % x.shape[dim])
+def _repeat(x: Tensor, size: int) -> Tensor:
+    return x[torch.arange(size, device=x.device) % len(x)]
+
+
+def _repeat_outputs(small: Segment, outputs: int, dtype: torch.dtype) -> Segment:
+    whole = Segment.allocate(small.codec, (outputs, small.columns), dtype, on_device(small.device))
+    whole = whole._replace(order=small.order, bias=None if small.bias is None else _repeat(small.bias, outputs))
+    if small.rounded_scales is not None:
+        whole = whole._replace(rounded_scales=torch.zeros_like(whole.tensors[1], dtype=dtype))
+    for rows in row_chunks(outputs, ROWS_AT_ONCE):
+        whole.write(rows, small.read(torch.arange(rows.start, rows.stop, device=small.device) % small.outputs))
+    return whole
 
 
 def _fold(x: Tensor, period: int, pick: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -61,11 +69,11 @@ def _fold(x: Tensor, period: int, pick: Callable[[Tensor, Tensor], Tensor]) -> T
     return result
 
 
-def _reference(x: Tensor, weight: Weight, **_: int) -> tuple[Tensor, ...]:
+def _reference(x: Tensor, weight: Segment, **_: int) -> tuple[Tensor, ...]:
     return (reference.linear(x, weight),) * 2
 
 
-def _bounds(x: Tensor, weight: Weight, **_: int) -> tuple[Tensor, ...]:
+def _bounds(x: Tensor, weight: Segment, **_: int) -> tuple[Tensor, ...]:
     return (reference.bounds(x, weight),) * 2
 
 
@@ -77,4 +85,4 @@ def _build(make: Maker, rows: int, outputs: int, **layer: Any) -> dict[str, Any]
 def _checked(qtype: str, spec: QuantMatmul) -> list[Case]:
     max_rows = MAX_ELEMENTS // max(spec.outputs, spec.columns)
     layer = {"outputs": spec.outputs, "columns": spec.columns, "form": spec.format, "bias": spec.bias}
-    return [case(_build, spec.dtype, rows=min(rows, max_rows), **layer) for rows in ROWS if spec.format.qtype == qtype]
+    return [case(_build, spec.dtype, rows=min(rows, max_rows), **layer) for rows in ROWS if spec.format.name == qtype]

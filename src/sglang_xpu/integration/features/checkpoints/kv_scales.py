@@ -15,8 +15,8 @@ from sglang.srt.runtime_context import get_model, get_spec
 from torch import Tensor
 
 from sglang_xpu import settings
-from sglang_xpu.formats.audit import Source
-from sglang_xpu.formats.scheme import Refusal
+from sglang_xpu.weights.checkpoint.audit import Source
+from sglang_xpu.weights.refusal import Refusal
 
 logger = logging.getLogger(__name__)
 

@@ -12,13 +12,13 @@ from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from sglang.srt.runtime_context import get_model, get_parallel
 from torch import Tensor
 
-from sglang_xpu.formats import unused
-from sglang_xpu.formats.audit import Audit, Source, Target
-from sglang_xpu.formats.plan import MERGED
-from sglang_xpu.formats.scheme import summarise_names
-from sglang_xpu.formats.slot import Slot
-from sglang_xpu.formats.window import Window
 from sglang_xpu.integration.features.checkpoints.needs import Requirements
+from sglang_xpu.weights.checkpoint import unused
+from sglang_xpu.weights.checkpoint.audit import Audit, Source, Target
+from sglang_xpu.weights.loading.slot import Slot
+from sglang_xpu.weights.loading.window import Window
+from sglang_xpu.weights.plan import MERGED
+from sglang_xpu.weights.refusal import summarise_names
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class LoadCheck:
         self.vocab_weights: dict[str, Tensor] = {}  # the checkpoint's embedding and lm_head, kept for `_clashes`
         seen = set()
         for prefix, module in model.named_modules():
-            windows = {slot.names[0]: slot.window() for slot in slots_of(module)}
+            windows = {slot.name: slot.window() for slot in slots_of(module)}
             for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 if tensor.numel() and id(tensor) not in seen:
                     seen.add(id(tensor))

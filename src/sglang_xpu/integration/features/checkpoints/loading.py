@@ -14,16 +14,16 @@ from sglang.srt.configs.load_config import LoadFormat
 from torch import Tensor
 
 from sglang_xpu import settings
-from sglang_xpu.formats import stacking, stream
-from sglang_xpu.formats.audit import unwatched
-from sglang_xpu.formats.matrix import Matrix
-from sglang_xpu.formats.plan import Plan
-from sglang_xpu.formats.scheme import Refusal, summarise_names
-from sglang_xpu.formats.window import Window
 from sglang_xpu.integration.core import events
 from sglang_xpu.integration.core.seam import Seam
 from sglang_xpu.integration.features.checkpoints.kv_scales import KvScales
 from sglang_xpu.integration.features.checkpoints.load_check import LoadCheck, slots_of
+from sglang_xpu.weights.checkpoint.audit import unwatched
+from sglang_xpu.weights.loading import stacking, stream
+from sglang_xpu.weights.loading.window import Window
+from sglang_xpu.weights.matrix import Matrix
+from sglang_xpu.weights.plan import Plan
+from sglang_xpu.weights.refusal import Refusal, summarise_names
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Loader:
         if dequantised := [name for name, read in uses.items() if "values" in read]:
             logger.warning(
                 "sglang-xpu: %s are quantised in the checkpoint but take 16 bits here. The model reads their weights "
-                "itself, or merges them with a module in another format.",
+                "itself, or they are experts whose formats differ within a layer.",
                 summarise_names(dequantised),
             )
         return result

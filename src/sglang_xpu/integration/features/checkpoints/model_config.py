@@ -11,8 +11,8 @@ from typing import Any
 import transformers
 from sglang.srt.model_loader.weight_utils import inspect_safetensors_tensor_names
 
-from sglang_xpu.formats.scheme import Refusal
 from sglang_xpu.integration.core.seam import Seam
+from sglang_xpu.weights.refusal import Refusal
 
 logger = logging.getLogger(__name__)
 

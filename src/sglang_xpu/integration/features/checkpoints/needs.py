@@ -15,8 +15,8 @@ from sglang.srt.layers.linear import ColumnParallelLinear, RowParallelLinear
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from sglang.srt.runtime_context import get_parallel
 
-from sglang_xpu.formats import unused
-from sglang_xpu.formats.audit import Target
+from sglang_xpu.weights.checkpoint import unused
+from sglang_xpu.weights.checkpoint.audit import Target
 
 
 class Requirements:

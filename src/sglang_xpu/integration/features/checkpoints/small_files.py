@@ -4,9 +4,9 @@ import codecs
 from pathlib import Path
 
 from sglang_xpu import configuration
-from sglang_xpu.formats import files
-from sglang_xpu.formats.scheme import Refusal
 from sglang_xpu.integration.core.feature import Launch
+from sglang_xpu.weights.checkpoint import files
+from sglang_xpu.weights.refusal import Refusal
 
 TOKENIZER_FILES = (
     "tokenizer.json",

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from sglang_xpu.formats import files
 from sglang_xpu.integration.core.seam import Seam
+from sglang_xpu.weights.checkpoint import files
 
 
 def _check(found: tuple[str, list[str], bool], *args: Any, **kwargs: Any) -> tuple[str, list[str], bool]:

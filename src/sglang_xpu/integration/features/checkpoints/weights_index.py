@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from sglang_xpu.formats.scheme import Refusal
 from sglang_xpu.integration.core.seam import Seam
+from sglang_xpu.weights.refusal import Refusal
 
 
 def _follow_index(follow: Callable[..., list[str]], paths: list[str], folder: str, index: str, **more: Any) -> Any:

@@ -12,7 +12,7 @@ from sglang_xpu import providers
 from sglang_xpu.integration.core.layers import unwrapped
 from sglang_xpu.integration.core.seam import Seam, relies_on
 from sglang_xpu.integration.features.lora.backend import XpuLoRABackend
-from sglang_xpu.integration.features.quantisation.linear import QuantisedLinear
+from sglang_xpu.integration.features.quantisation.linear import QuantisedLinear, op_name
 from sglang_xpu.ops.fused.layout import RANK_LIMIT, Linear, RmsNorm
 from sglang_xpu.ops.fused.spec import Projection
 
@@ -54,10 +54,10 @@ def read_linear(layer: Any, size: int, *widths: int) -> LinearLayer:
         raise CannotFuse(f"the model's {type(base).__name__} has an unusual output layout")
     method, form = base.quant_method, None
     weight: Any = functools.partial(method.apply, base, bias=base.bias)
-    if isinstance(method, QuantisedLinear) and providers.choice(method.op).provider == "triton":
-        quantised = method.slot.weight(base.bias)
-        if quantised.columns == base.input_size:
-            weight, form = quantised, quantised.format
+    if isinstance(method, QuantisedLinear) and len(method.slot.codecs) == 1:
+        quantised = method.slot.weight(base.bias).only
+        if providers.choice(op_name(quantised.codec)).provider == "triton" and quantised.columns == base.input_size:
+            weight, form = quantised, quantised.codec
     biased = base.bias is not None
     if layer is base or not require_type(layer, _WRAPPERS[type(base)]).set_lora:
         return LinearLayer(Linear(weight, biased), Projection(size, form, biased), None)

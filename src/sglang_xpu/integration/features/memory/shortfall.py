@@ -11,14 +11,17 @@ from sglang.srt.runtime_context import get_parallel, get_schedule
 from sglang.srt.utils import get_available_gpu_memory
 
 from sglang_xpu import device, settings
-from sglang_xpu.formats.plan import KEEP_IN_16_BITS
 from sglang_xpu.integration.core import sglang_provider
 from sglang_xpu.integration.core.seam import Seam
 from sglang_xpu.integration.features.memory.budget import GIB
+from sglang_xpu.weights.plan import KEEP_IN_16_BITS
+from sglang_xpu.weights.readers.rounding import ROUNDED
 
 MIN_CACHE_GIB = 0.25  # the smallest useful KV cache, which holds a few thousand tokens
-# The share of a 16-bit weight's bytes that each format saves. With its scales, int4 takes 4.125 bits.
-SAVED_SHARE = {"fp8": 1 / 2, "int4": 1 - 4.125 / 16}
+# The share of a 16-bit weight's bytes that each value of --quantization saves, for a typical layer.
+SAVED_SHARE = {
+    flag: 1 - codec.nbytes((4096, 4096), torch.float16) / (2 * 4096 * 4096) for flag, codec in sorted(ROUNDED.items())
+}
 
 
 class DoesNotFit(ValueError):

@@ -17,8 +17,9 @@ from sglang_xpu.integration.core import sglang_provider
 from sglang_xpu.integration.core.seam import Seam, relies_on
 from sglang_xpu.integration.features.moe import options
 from sglang_xpu.ops.experts.layout import Hooks, Nonlinearity
-from sglang_xpu.ops.quant.layout import Format, Weight
 from sglang_xpu.providers import serve
+from sglang_xpu.weights.codec import Codec
+from sglang_xpu.weights.weight import Segment
 
 BACKEND = RegisteredMoeRunnerBackend("xpu")
 
@@ -31,11 +32,11 @@ class ExpertsMethod(FusedMoEMethodBase):
     """
 
     @abstractmethod
-    def formats(self, layer: Any) -> tuple[Format, Format]:
+    def formats(self, layer: Any) -> tuple[Codec, Codec]:
         """Returns the formats that gate_up and down will have once loaded, as far as the configuration shows."""
 
     @abstractmethod
-    def weights(self, layer: Any) -> tuple[Weight, Weight]:
+    def weights(self, layer: Any) -> tuple[Segment, Segment]:
         """Returns this rank's shards of gate_up and down, with their biases. Every forward pass calls this.
 
         gate_up's rows keep the checkpoint's order (halves or alternate: `self.function.rows`). With tensor

@@ -34,7 +34,7 @@ def _for_our_op(dtype: torch.dtype, moe: Any, loaded: bool, has_lora: bool) -> E
     formats, biases, columns = method.formats(moe), (moe.with_bias, moe.with_bias), sizes
     if loaded:
         gate_up, down = method.weights(moe)
-        formats, columns = (gate_up.format, down.format), (gate_up.columns, down.columns)
+        formats, columns = (gate_up.codec, down.codec), (gate_up.columns, down.columns)
         biases = gate_up.bias is not None, down.bias is not None
     return ExpertLayer(
         dtype,

@@ -10,7 +10,9 @@ from sglang.srt.layers.utils.common import set_weight_attrs
 
 from sglang_xpu.integration.core.seam import Seam
 from sglang_xpu.integration.features.moe.experts import ExpertsMethod
-from sglang_xpu.ops.quant.layout import PLAIN, Format, Weight
+from sglang_xpu.weights.codec import Codec
+from sglang_xpu.weights.codecs.plain import PLAIN
+from sglang_xpu.weights.weight import Segment
 
 
 class UnquantisedExperts(ExpertsMethod):
@@ -35,12 +37,12 @@ class UnquantisedExperts(ExpertsMethod):
             layer.register_parameter(name, parameter)
             set_weight_attrs(parameter, attributes)
 
-    def formats(self, layer: Any) -> tuple[Format, Format]:
+    def formats(self, layer: Any) -> tuple[Codec, Codec]:
         return PLAIN, PLAIN
 
-    def weights(self, layer: Any) -> tuple[Weight, Weight]:
+    def weights(self, layer: Any) -> tuple[Segment, Segment]:
         biases = (layer.w13_weight_bias, layer.w2_weight_bias) if layer.with_bias else (None, None)
-        return Weight(PLAIN, layer.w13_weight, bias=biases[0]), Weight(PLAIN, layer.w2_weight, bias=biases[1])
+        return Segment.plain(layer.w13_weight, bias=biases[0]), Segment.plain(layer.w2_weight, bias=biases[1])
 
 
 def _swap_quant_method(create_weights: Callable[..., None], method: Any, layer: Any, *args: Any, **kwargs: Any) -> None:

@@ -11,15 +11,16 @@ from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from sglang.srt.runtime_context import get_spec
 
-from sglang_xpu.formats import config as configs
-from sglang_xpu.formats.plan import Plan
-from sglang_xpu.formats.scheme import Refusal
 from sglang_xpu.integration.core.seam import Seam
 from sglang_xpu.integration.features.quantisation import experts, linear
+from sglang_xpu.weights import readers
+from sglang_xpu.weights.plan import Plan
+from sglang_xpu.weights.readers import rounding
+from sglang_xpu.weights.refusal import Refusal
 
 # Names of SGLang's own kernels, which users pass to --quantization. The checkpoint's config overrides them.
 ALIASES = ("gptq_marlin", "awq_marlin", "moe_wna16", "w8a8_int8", "w8a8_fp8", "auto-round-int8")
-NAMES = (*configs.READERS, *configs.ROUNDED, *ALIASES)
+NAMES = (*readers.READERS, *rounding.ROUNDED, *ALIASES)
 # MLA models concatenate and split these weights themselves.
 KEEP_IN_16_BITS = ("kv_b_proj", "fused_qkv_a_proj_with_mqa")
 
@@ -29,14 +30,14 @@ class Config(QuantizationConfig):
 
     def __init__(self, plan: Plan | None = None, tied: bool = False) -> None:
         super().__init__()
-        if plan is None and self.method not in configs.ROUNDED:
+        if plan is None and self.method not in rounding.ROUNDED:
             raise Refusal(f"it has no quantization_config, and only int4 and fp8 are made at load, not {self.method}.")
-        self.plan, self.tied = plan or configs.rounding(self.method), tied
+        self.plan, self.tied = plan or rounding.plan(self.method), tied
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Config":
         tied = getattr(config.get("hf_config"), "tie_word_embeddings", False)
-        return cls(configs.read({"quant_method": cls.method} | config), tied)
+        return cls(readers.read({"quant_method": cls.method} | config), tied)
 
     @classmethod
     def get_config_filenames(cls) -> list[str]:

@@ -6,22 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sglang_xpu.formats.plan import Plan
-from sglang_xpu.formats.scheme import layout
-from sglang_xpu.formats.slot import Slot
 from sglang_xpu.integration.features.moe.experts import ExpertsMethod
 from sglang_xpu.integration.features.quantisation import weight_loader
-from sglang_xpu.ops.quant.layout import PLAIN, Format, Weight
+from sglang_xpu.weights.codec import Codec
+from sglang_xpu.weights.codecs.plain import PLAIN
+from sglang_xpu.weights.loading import placement
+from sglang_xpu.weights.loading.placement import Placement, Shard
+from sglang_xpu.weights.loading.slot import Slot
+from sglang_xpu.weights.plan import Plan
+from sglang_xpu.weights.weight import Segment
 
 WEIGHT_NAMES = ("w13_weight", "w2_weight")  # the parameter names that models' loaders expect
 
 
 def method_for(layer: Any, prefix: str, plan: Plan) -> "QuantisedExperts | None":
     """Returns the method for an MoE layer, or None if its experts stay in 16 bits."""
-    gate_up, down = plan.of_experts(prefix)
-    hidden, intermediate = layer.hidden_size, layer.intermediate_size_per_partition
-    layouts = layout(gate_up, hidden, hidden), layout(down, intermediate, intermediate * layer.moe_tp_size)
-    return None if all(form == PLAIN for form, _ in layouts) else QuantisedExperts(prefix, plan, layouts)
+    hidden, intermediate, dtype = layer.hidden_size, layer.intermediate_size_per_partition, torch.get_default_dtype()
+    shards = Shard(hidden, hidden, dtype), Shard(intermediate, intermediate * layer.moe_tp_size, dtype)
+    placements = tuple(map(placement.common, plan.of_experts(prefix), shards))
+    return None if all(each.codec == PLAIN for each in placements) else QuantisedExperts(prefix, plan, placements)
 
 
 def _load_stacked(layer: Any, parameter: Tensor, loaded: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -30,9 +33,9 @@ def _load_stacked(layer: Any, parameter: Tensor, loaded: Tensor, *args: Any, **k
 
 
 class QuantisedExperts(ExpertsMethod):
-    def __init__(self, prefix: str, plan: Plan, layouts: tuple[tuple[Format, int], ...]) -> None:
-        """`layouts` holds the format and the number of stored columns, for gate_up and then for down."""
-        self.prefix, self.plan, self.layouts = prefix, plan, layouts
+    def __init__(self, prefix: str, plan: Plan, placements: tuple[Placement, ...]) -> None:
+        """`placements` are those of gate_up and of down. Each is one segment, which holds all the experts."""
+        self.prefix, self.plan, self.placements = prefix, plan, placements
 
     def create_weights(
         self,
@@ -49,8 +52,8 @@ class QuantisedExperts(ExpertsMethod):
         gate_up_width = intermediate * (2 if layer.moe_runner_config.is_gated else 1)
         sizes = (gate_up_width, hidden_size), (hidden_size, intermediate)
         self.slots: list[Slot] = []
-        for name, weight_layout, (outputs, inputs) in zip(WEIGHT_NAMES, self.layouts, sizes, strict=True):
-            self.slots.append(Slot(layer, name, (num_experts, outputs, inputs), weight_layout, params_dtype))
+        for name, held, (outputs, inputs) in zip(WEIGHT_NAMES, self.placements, sizes, strict=True):
+            self.slots.append(Slot(layer, name, (num_experts, outputs, inputs), [(outputs, held)], params_dtype))
             weight_loader.expose(self.slots[-1], loader)
             bias: Any = None
             if layer.with_bias:
@@ -66,8 +69,8 @@ class QuantisedExperts(ExpertsMethod):
         for slot in self.slots:
             slot.finish_loading()
 
-    def formats(self, layer: Any) -> tuple[Format, Format]:
-        return self.slots[0].format, self.slots[1].format
+    def formats(self, layer: Any) -> tuple[Codec, Codec]:
+        return self.slots[0].codecs[0], self.slots[1].codecs[0]
 
-    def weights(self, layer: Any) -> tuple[Weight, Weight]:
-        return self.slots[0].weight(layer.w13_weight_bias), self.slots[1].weight(layer.w2_weight_bias)
+    def weights(self, layer: Any) -> tuple[Segment, Segment]:
+        return self.slots[0].weight(layer.w13_weight_bias).only, self.slots[1].weight(layer.w2_weight_bias).only

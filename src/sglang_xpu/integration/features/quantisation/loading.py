@@ -2,11 +2,11 @@
 
 from sglang.srt.configs.load_config import LoadFormat
 
-from sglang_xpu.formats.scheme import Refusal
 from sglang_xpu.integration.core import events
 from sglang_xpu.integration.features.quantisation.config import Config
 from sglang_xpu.integration.features.quantisation.experts import QuantisedExperts
 from sglang_xpu.integration.features.quantisation.linear import QuantisedLinear
+from sglang_xpu.weights.refusal import Refusal
 
 # Other load formats bypass `load_weights`, or reuse a tensor's memory for the next.
 LOAD_FORMATS = (LoadFormat.AUTO, LoadFormat.SAFETENSORS, LoadFormat.PT, LoadFormat.MISTRAL, LoadFormat.DUMMY)
@@ -23,10 +23,6 @@ def _prepare(build: events.Build) -> None:
             method.wrap_loaders(module)
             for slot in method.slots:
                 slot.dummy = load_config.load_format == LoadFormat.DUMMY
-    # Gemma's later layers may read an earlier one's KV cache. The checkpoint then omits their k and v weights.
-    for attention in (each for each in model.modules() if getattr(each, "is_kv_shared_layer", False)):
-        if hasattr(attention, "qkv_proj") and isinstance(method := attention.qkv_proj.quant_method, QuantisedLinear):
-            method.slot.clear(slice(method.sizes[0], None))  # the rows after q's
 
 
 SEAMS = (

@@ -7,10 +7,11 @@ from typing import Any
 from sglang.srt.model_loader.weight_utils import inspect_safetensors_tensor_names
 
 from sglang_xpu import configuration
-from sglang_xpu.formats import config
-from sglang_xpu.formats.scheme import unsupported
 from sglang_xpu.integration.core.seam import Seam
 from sglang_xpu.integration.features.quantisation.config import NAMES
+from sglang_xpu.weights import readers
+from sglang_xpu.weights.readers.rounding import ROUNDED
+from sglang_xpu.weights.refusal import unsupported
 
 CONFIG_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 
@@ -36,8 +37,8 @@ def _stored_config(model_config: Any) -> Any:
     if tensors := inspect_safetensors_tensor_names(path, revision):
         quantised = any(name.endswith(".qweight") for name in tensors)
     else:
-        quantised = model_config.quantization not in config.ROUNDED
-    return config.from_own_file(stored) if quantised else None
+        quantised = model_config.quantization not in ROUNDED
+    return readers.from_own_file(stored) if quantised else None
 
 
 def _verify(verify: Callable[[Any], None], model_config: Any) -> None:
@@ -46,7 +47,7 @@ def _verify(verify: Callable[[Any], None], model_config: Any) -> None:
         model_config.hf_config.quantization_config = stored
     elif model_config.is_draft_model and not model_config.is_draft_quantization_explicit:
         # A draft inherits --quantization, which may merely name the format of the main model's files.
-        model_config.quantization = model_config.quantization if model_config.quantization in config.ROUNDED else None
+        model_config.quantization = model_config.quantization if model_config.quantization in ROUNDED else None
     try:
         verify(model_config)
     except ValueError:
@@ -55,7 +56,7 @@ def _verify(verify: Callable[[Any], None], model_config: Any) -> None:
     if model_config.quantization not in (None, *NAMES):
         raise unsupported(f"weights in the {model_config.quantization or 'unnamed'} format")
     if model_config.quantization and isinstance(stored, dict):
-        config.read({"quant_method": model_config.quantization} | stored)  # raises for options that we cannot serve
+        readers.read({"quant_method": model_config.quantization} | stored)  # raises for options that we cannot serve
 
 
 UNTIL = "A platform lists the quantisation methods that it serves."

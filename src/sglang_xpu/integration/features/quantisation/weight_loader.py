@@ -8,17 +8,17 @@ from typing import Any
 
 from torch import Tensor
 
-from sglang_xpu.formats import audit
-from sglang_xpu.formats.matrix import Matrix
-from sglang_xpu.formats.scheme import Refusal
-from sglang_xpu.formats.slot import Slot
-from sglang_xpu.formats.window import Window
-from sglang_xpu.ops.quant.layout import PLAIN
+from sglang_xpu.weights.checkpoint import audit
+from sglang_xpu.weights.codecs.plain import PLAIN
+from sglang_xpu.weights.loading.slot import Slot
+from sglang_xpu.weights.loading.window import Window
+from sglang_xpu.weights.matrix import Matrix
+from sglang_xpu.weights.refusal import Refusal
 
 
 def expose(slot: Slot, loader: Callable[..., None]) -> None:
     """Gives the slot's packed tensor a weight's attributes, as a model may wrap or replace its `weight_loader`."""
-    _as_weight(slot.weight().codes).weight_loader = loader
+    _as_weight(slot.parameters[slot.name]).weight_loader = loader
 
 
 def wrap(slot: Slot, prefix: str, total_inputs: int, rounds: bool) -> None:
@@ -26,14 +26,13 @@ def wrap(slot: Slot, prefix: str, total_inputs: int, rounds: bool) -> None:
 
     `total_inputs` is the weight's input size before sharding. `rounds` is whether 16-bit tensors are quantised at load.
     """
-    codes: Any = slot.weight().codes
+    codes = slot.parameters[slot.name]
     loader = codes.weight_loader
 
     def load(parameter: Tensor, loaded: Tensor, *args: Any, **kwargs: Any) -> None:
         matrix = loaded.onto if isinstance(loaded, Window) and isinstance(loaded.onto, Matrix) else None
         name = matrix.name if matrix else f"a weight of {prefix}"
-        if not (matrix or slot.format == PLAIN or (rounds and loaded.is_floating_point() and loaded.itemsize > 1)):
-            raise Refusal(f"{name} arrives as {loaded.dtype} without scales, but its layer holds {slot.format}.")
+        can_round = rounds and loaded.is_floating_point() and loaded.itemsize > 1
         shape_error = ValueError(f"it does not fit {prefix}")  # `checkpoints.loading` adds the tensor's name
         if matrix:
             shape_error = Refusal(
@@ -50,6 +49,8 @@ def wrap(slot: Slot, prefix: str, total_inputs: int, rounds: bool) -> None:
         for target, source in copies:
             if target.shape != source.shape or target.shape[-1] != slot.shape[-1] or type(source) is not type(loaded):
                 raise shape_error
+            if not (matrix or can_round) and (codecs := slot.codecs_under(target) - {PLAIN}):
+                raise Refusal(f"{name} arrives as {loaded.dtype} without scales, but its layer holds {codecs.pop()}.")
             with audit.unwatched():
                 slot.put(target, source)
 

@@ -12,7 +12,8 @@ from sglang_xpu.ops.experts.layout import Hooks, Nonlinearity
 from sglang_xpu.ops.moe.kernels.choices import scaled_sum
 from sglang_xpu.ops.moe.kernels.grouping import align
 from sglang_xpu.ops.quant.kernels.dispatch import unpack
-from sglang_xpu.ops.quant.layout import Weight
+from sglang_xpu.ops.quant.kernels.plans import arguments
+from sglang_xpu.weights.weight import Segment
 
 
 class Pairs(NamedTuple):
@@ -37,13 +38,13 @@ def _limit_and_alpha(function: Nonlinearity | None) -> tuple[float, float]:
     return (function.limit or math.inf, function.alpha) if function else (0.0, 0.0)
 
 
-def _output_width(weight: Weight, function: Nonlinearity | None) -> int:
+def _output_width(weight: Segment, function: Nonlinearity | None) -> int:
     return weight.outputs // 2 if function and function.rows != "ungated" else weight.outputs
 
 
 def _matmul(
     x: Tensor,
-    weight: Weight,
+    weight: Segment,
     pairs: Pairs,
     function: Nonlinearity | None = None,
     routing_weights: Tensor | None = None,
@@ -51,16 +52,26 @@ def _matmul(
     scale: float = 1.0,
 ) -> Tensor:
     """Returns a row of results for each pair. Unsorted pairs can also be summed `choices` at a time, and scaled."""
-    plan = plans.matmul(weight.format, weight.columns, x.dtype, function, pairs.block, choices)
+    plan = plans.matmul(weight.codec, weight.columns, x.dtype, function, pairs.block, choices)
     (rows, inputs), count, width = x.shape, pairs.routes.numel(), _output_width(weight, function)
     if inputs != weight.columns and weight.order is None:
         raise ValueError(f"The experts' weights have {weight.columns} columns, and their input {inputs}.")
     out, output_tiles = x.new_empty((count // choices, width)), cdiv(width, plan.outputs)
-    common = x, out, *weight[1:], routing_weights, width, plan.units, inputs, count // rows, *_limit_and_alpha(function)
+    common = (
+        x,
+        out,
+        *arguments(weight),
+        routing_weights,
+        width,
+        plan.units,
+        inputs,
+        count // rows,
+        *_limit_and_alpha(function),
+    )
     if pairs.aligned:
         plan.launch((output_tiles, pairs.aligned[1].shape[0]), *common, *pairs.aligned, count)
     else:
-        plan.launch((count // choices, output_tiles), *common, pairs.routes, weight.codes.shape[0], scale)
+        plan.launch((count // choices, output_tiles), *common, pairs.routes, weight.experts, scale)
     return out
 
 
@@ -68,13 +79,13 @@ def experts(
     x: Tensor,
     routes: Tensor,
     weights: Tensor,
-    gate_up: Weight,
-    down: Weight,
+    gate_up: Segment,
+    down: Segment,
     function: Nonlinearity,
     scale: float = 1.0,
     hooks: Hooks | None = None,
 ) -> Tensor:
-    (tokens, top_k), expert_count = routes.shape, gate_up.codes.shape[0]
+    (tokens, top_k), expert_count = routes.shape, gate_up.experts
     block = plans.block(tokens, top_k, expert_count)
     if block == plans.BY_TORCH or not tokens:
         return fallback.experts(x, routes, weights, gate_up, down, function, scale, hooks, unpack)

@@ -9,7 +9,7 @@ from sglang_xpu.ops.core.tiles import Tiles
 from sglang_xpu.ops.experts.kernels.matmuls import expert_activation, expert_row, expert_tile
 from sglang_xpu.ops.experts.layout import Nonlinearity
 from sglang_xpu.ops.quant.kernels.plans import INTEL_ROW, INTEL_TILE, ROW_SPACE, TILE_SPACE, Plan, fitted, shape
-from sglang_xpu.ops.quant.layout import Format
+from sglang_xpu.weights.codec import Codec
 
 UNSORTED, BY_TORCH = 1, 0  # what `block` returns for the row kernel, and for the torch fallback
 # Maps each block size to the most (token, expert) pairs for each expert, on average, at which it is used.
@@ -51,12 +51,12 @@ def block(tokens: int, top_k: int, experts: int) -> int:
 
 @device.planned
 def matmul(
-    form: Format, columns: int, dtype: torch.dtype, function: Nonlinearity | None, block_size: int, choices: int
+    form: Codec, columns: int, dtype: torch.dtype, function: Nonlinearity | None, block_size: int, choices: int
 ) -> Plan:
     """Returns a matmul's launch plan. With a gate, a program has half as many `outputs` as it has rows of weights."""
     fixed, units = shape(form, columns)
     fixed |= {"FUNCTION": function and function.name, "PAIRING": function.rows if function else "ungated"}
-    tiles = (PLAIN if form.qtype == "plain" else QUANTISED)[block_size].pick()
+    tiles = (PLAIN if form.name == "plain" else QUANTISED)[block_size].pick()
     if block_size == UNSORTED:
         launch = expert_row.bind(**fixed, CHOICES=choices, **tiles)
     else:

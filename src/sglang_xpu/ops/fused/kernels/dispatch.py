@@ -22,10 +22,11 @@ from sglang_xpu.ops.fused.layout import RANK_LIMIT, TOKEN_LIMIT, Linear, RmsNorm
 from sglang_xpu.ops.lora.layout import Routing
 from sglang_xpu.ops.quant.kernels import dispatch as quant
 from sglang_xpu.ops.quant.kernels import plans as quant_plans
-from sglang_xpu.ops.quant.layout import Weight
+from sglang_xpu.ops.quant.kernels.plans import arguments
+from sglang_xpu.weights.weight import Segment
 
 Pair = tuple[Tensor, Tensor]
-_NO_WEIGHT = (None,) * 5  # in place of weight[1:], which is codes, scales, zeros, order and bias
+_NO_WEIGHT = (None,) * 5  # in place of `arguments(weight)`, which is codes, scales, zeros, order and bias
 
 
 class Update(NamedTuple):
@@ -66,7 +67,7 @@ def _matmul(x: Tensor, layer: Linear, update: Update = _NO_UPDATE) -> tuple[Tens
     Returns the result, and the number of float32 split-K parts that it consists of, or 0 if it is already summed.
     """
     weight, (tokens, inputs) = layer.weight, x.shape
-    if not isinstance(weight, Weight):
+    if not isinstance(weight, Segment):
         if update.max_rank:
             launch, jobs = plans.shrink(update.max_rank)
             launch((tokens * jobs,), x, update.a, update.rows, update.low, inputs)
@@ -76,15 +77,15 @@ def _matmul(x: Tensor, layer: Linear, update: Update = _NO_UPDATE) -> tuple[Tens
     tiled, outputs = not _uses_row_kernel(tokens), weight.outputs
     if not (tiled or update.max_rank):
         return quant.linear(x, weight), 0
-    launch, jobs, plan = plans.matmul(weight.format, inputs, x.dtype, tiled, update.max_rank)
+    launch, jobs, plan = plans.matmul(weight.codec, inputs, x.dtype, tiled, update.max_rank)
     blocks, jobs, shrink_args = cdiv(outputs, plan.outputs), jobs * tokens, (x, update.a, update.rows, update.low)
     if not tiled:
         out = x.new_empty((tokens, outputs))
-        launch((jobs + tokens * blocks,), *shrink_args, out, *weight[1:], outputs, plan.units, tokens, jobs)
+        launch((jobs + tokens * blocks,), *shrink_args, out, *arguments(weight), outputs, plan.units, tokens, jobs)
         return out, 0
     parts = plan.splits(blocks)
     out = x.new_empty((parts, tokens, outputs), dtype=torch.float32)
-    launch((jobs + parts * blocks,), *shrink_args, out, *weight[1:], outputs, plan.units, tokens, parts)
+    launch((jobs + parts * blocks,), *shrink_args, out, *arguments(weight), outputs, plan.units, tokens, parts)
     return out, parts
 
 
@@ -125,8 +126,8 @@ def _epilogue_inputs(x: Tensor, layer: Linear, may_matmul: bool) -> tuple[tuple[
     number of split-K parts that it must sum.
     """
     weight = layer.weight
-    if may_matmul and isinstance(weight, Weight) and _uses_row_kernel(x.shape[0]):
-        return (x, *weight[1:]), (weight.format, weight.columns), 0
+    if may_matmul and isinstance(weight, Segment) and _uses_row_kernel(x.shape[0]):
+        return (x, *arguments(weight)), (weight.codec, weight.columns), 0
     projected, parts = _matmul(x, layer)
     return (projected, *_NO_WEIGHT), None, parts
 

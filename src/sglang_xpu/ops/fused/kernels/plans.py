@@ -11,7 +11,7 @@ from sglang_xpu.ops.fused.kernels import epilogues, matmuls, update
 from sglang_xpu.ops.fused.kernels.norm import fused_norm
 from sglang_xpu.ops.fused.layout import TOKEN_LIMIT
 from sglang_xpu.ops.quant.kernels import plans as quant
-from sglang_xpu.ops.quant.layout import Format
+from sglang_xpu.weights.codec import Codec
 
 SPLITS, TAIL = update.SPLITS.value, update.TAIL.value  # of the LoRA shrink. A matmul's splits are called parts.
 WARPS = (2, 4, 8, 16)
@@ -75,7 +75,7 @@ def shrink(max_rank: int) -> tuple[Binding, int]:
 
 
 @planned
-def matmul(form: Format, columns: int, dtype: torch.dtype, tiled: bool, max_rank: int) -> Matmul:
+def matmul(form: Codec, columns: int, dtype: torch.dtype, tiled: bool, max_rank: int) -> Matmul:
     plan = quant.tile(form, columns, dtype, TOKEN_LIMIT) if tiled else quant.row(form, columns)
     kernel, tiles = matmuls.fused_tile if tiled else matmuls.fused_row, INLINE_SHRINK.pick()
     launch = kernel.bind(**plan.launch.constants, **plan.launch.options, MAX_RANK=max_rank, **tiles)
@@ -109,7 +109,7 @@ def norm(width: int, shift: float, in_parts: bool, slices: int, max_rank: int, o
 
 
 def _epilogue(
-    kernel: Kernel, table: Tiles, weight: tuple[Format, int] | None, in_parts: bool, max_rank: int, **more: Any
+    kernel: Kernel, table: Tiles, weight: tuple[Codec, int] | None, in_parts: bool, max_rank: int, **more: Any
 ) -> tuple[Binding, int]:
     ranks = next_power_of_2(max_rank)
     if weight:
@@ -123,7 +123,7 @@ def _epilogue(
 
 
 @planned
-def swiglu(weight: tuple[Format, int] | None, in_parts: bool, max_rank: int, owners: int) -> tuple[Binding, int]:
+def swiglu(weight: tuple[Codec, int] | None, in_parts: bool, max_rank: int, owners: int) -> tuple[Binding, int]:
     """Returns the launch, and its matmul's `units`: the weight's columns divided by the kernel's UNIT.
 
     `weight` is the format and the columns of the weight if the kernel includes the matmul, and otherwise None.
@@ -133,7 +133,7 @@ def swiglu(weight: tuple[Format, int] | None, in_parts: bool, max_rank: int, own
 
 @planned
 def rope(
-    weight: tuple[Format, int] | None,
+    weight: tuple[Codec, int] | None,
     in_parts: bool,
     max_rank: int,
     owners: int,

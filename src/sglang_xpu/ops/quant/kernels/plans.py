@@ -3,13 +3,15 @@
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from sglang_xpu import device
 from sglang_xpu.ops.core import invariance
 from sglang_xpu.ops.core.launch import Binding
 from sglang_xpu.ops.core.tiles import Tiles, cdiv
 from sglang_xpu.ops.quant.kernels.linear import quant_merge, quant_row, quant_tile, quant_unpack
-from sglang_xpu.ops.quant.layout import NIBBLES, Format
+from sglang_xpu.weights.codec import Codec
+from sglang_xpu.weights.weight import Segment
 
 MOST_SPLITS = 8
 SHORTEST_SPLIT = 1024  # columns
@@ -60,7 +62,7 @@ class Plan(NamedTuple):
         return min(max(self.full // programs, 1), self.most_splits)
 
 
-def shape(form: Format, columns: int) -> tuple[dict[str, Any], int]:
+def shape(form: Codec, columns: int) -> tuple[dict[str, Any], int]:
     """Returns a weight's constexprs, and its number of columns in multiples of UNIT.
 
     Passing the columns that way tells the compiler their alignment, without compiling a kernel for each width.
@@ -68,14 +70,17 @@ def shape(form: Format, columns: int) -> tuple[dict[str, Any], int]:
     unit = next(size for size in (256, 32, 8, 1) if columns % size == 0)
     if unit == 1:
         raise ValueError(f"A weight's columns must be a multiple of 8, and this one has {columns}.")
-    return {"CODE": form.qtype, "GROUP": form.group, "UNIT": unit}, columns // unit
+    return {"CODE": form.name, "GROUP": form.group, "UNIT": unit}, columns // unit
 
 
-def fitted(tiles: dict[str, Any], form: Format, dtype: torch.dtype) -> dict[str, Any]:
+def arguments(weight: Segment) -> tuple[Tensor | None, ...]:
+    """Returns the kernels' arguments for a weight: its codes, scales, zeros, order and bias."""
+    return weight.tensors[0], weight.tensor("scales"), weight.tensor("zeros"), weight.order, weight.bias
+
+
+def fitted(tiles: dict[str, Any], form: Codec, dtype: torch.dtype) -> dict[str, Any]:
     """Reduces COLUMNS for wider dtypes, to fit shared memory. The tables assume 4-bit codes and 16-bit inputs."""
-    return tiles | {
-        "COLUMNS": max(tiles["COLUMNS"] // (1 if form.qtype in NIBBLES else 2) // (dtype.itemsize // 2), 32)
-    }
+    return tiles | {"COLUMNS": max(tiles["COLUMNS"] // (1 if form.bits == 4 else 2) // (dtype.itemsize // 2), 32)}
 
 
 @device.planned
@@ -90,15 +95,15 @@ def limits() -> tuple[int, float]:
 
 
 @device.planned
-def row(form: Format, columns: int) -> Plan:
+def row(form: Codec, columns: int) -> Plan:
     tiles, (fixed, units) = ROW.pick(), shape(form, columns)
     return Plan(quant_row.bind(**fixed, **tiles), units, tiles["OUTPUTS"])
 
 
 @device.planned
-def tile(form: Format, columns: int, dtype: torch.dtype, rows: int) -> Plan:
+def tile(form: Codec, columns: int, dtype: torch.dtype, rows: int) -> Plan:
     rows, most_splits = (32, 1) if invariance.wanted() else (rows, min(cdiv(columns, SHORTEST_SPLIT), MOST_SPLITS))
-    tables = OF_NIBBLES if form.qtype in NIBBLES else OF_BYTES
+    tables = OF_NIBBLES if form.bits == 4 else OF_BYTES
     tiles, (fixed, units) = fitted(tables[rows].pick(), form, dtype), shape(form, columns)
     full = tiles.pop("FILL") * device.current().cores
     return Plan(quant_tile.bind(**fixed, ROWS=rows, **tiles), units, tiles["OUTPUTS"], rows, full, most_splits)
@@ -110,7 +115,7 @@ def merge() -> Binding:
 
 
 @device.planned
-def unpack(form: Format, columns: int) -> tuple[Plan, int]:
+def unpack(form: Codec, columns: int) -> tuple[Plan, int]:
     """Returns the launch plan and the grid's width."""
     tiles, (fixed, units) = UNPACK.pick(), shape(form, columns)
     return Plan(quant_unpack.bind(**fixed, **tiles), units, tiles["OUTPUTS"]), cdiv(columns, tiles["COLUMNS"])

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from sglang_xpu.formats.matrix import Matrix
-from sglang_xpu.formats.packings import PACKINGS, QUANTISED_SUFFIXES, StoredModule, required_suffixes, split
-from sglang_xpu.formats.plan import Plan
-from sglang_xpu.formats.scheme import Refusal, Scheme
+from sglang_xpu.weights.matrix import Matrix
+from sglang_xpu.weights.plan import Plan
+from sglang_xpu.weights.refusal import Refusal
+from sglang_xpu.weights.stored import QUANTISED_SUFFIXES, Scheme, StoredModule, split
 
 # Activations are never quantised, and the codes give the shape, so these tensors are not needed.
 UNUSED = {"input_scale", "input_zero_point", "activation_scale", "weight_shape"}
@@ -31,20 +31,20 @@ def gather(plan: Plan, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[
                 unquantised[module] = name
             yield name, tensor
             continue
-        if (scheme := schemes.get(module) or plan.of_stored(module)) is None:
+        if not ((scheme := schemes.get(module) or plan.of_stored(module)) and scheme.packing):
             raise Refusal(f"{name} is quantised, but the quantization_config does not say how.")
         schemes[module] = scheme
-        if suffix not in required_suffixes(scheme):
+        if suffix not in scheme.suffixes():
             _check_has_no_effect(name, suffix, tensor, scheme)
             continue
         waiting[module][suffix] = name, tensor
-        if waiting[module].keys() == required_suffixes(scheme):
-            matrix = PACKINGS[scheme.packing].read(StoredModule(module, scheme, waiting.pop(module)))
+        if waiting[module].keys() == scheme.suffixes():
+            matrix = scheme.packing.read(StoredModule(module, scheme, waiting.pop(module)))
             yield module if matrix.experts else f"{module}.weight", matrix
     for module in sorted(unquantised.keys() & schemes.keys()):
         raise Refusal(f"{unquantised[module]} has no place in its module, which is quantised.")
     for module, found in waiting.items():
-        missing = " and ".join(sorted(required_suffixes(schemes[module]) - found.keys()))
+        missing = " and ".join(sorted(schemes[module].suffixes() - found.keys()))
         raise Refusal(f"{module} is missing its {missing}.")
 
 
@@ -67,9 +67,10 @@ def require_plain(tensors: Iterable[tuple[str, Tensor]], rounds: bool) -> Iterat
 
 def _check_has_no_effect(name: str, suffix: str, tensor: Tensor, scheme: Scheme) -> None:
     """Refuses a tensor that the scheme does not use, unless it is a trivial g_idx or all-zero zero points."""
-    packing, values = PACKINGS[scheme.packing], tensor.flatten().cpu()
+    packing, values = scheme.packing, tensor.flatten().cpu()
+    assert packing
     if suffix == packing.order:
-        if not torch.equal(values.long(), torch.arange(len(values)) // (scheme.group or len(values))):
+        if not torch.equal(values.long(), torch.arange(len(values)) // (scheme.codec.group or len(values))):
             raise Refusal(f"{name} reorders the inputs, but the quantization_config has no act-order.")
     elif suffix != packing.zeros or values.float().any():
         raise Refusal(f"{name} has no place in the format that the quantization_config gives its module.")

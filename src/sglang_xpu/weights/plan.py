@@ -7,8 +7,7 @@ import collections
 import re
 from collections.abc import Iterable, Iterator
 
-from sglang_xpu.formats import packings
-from sglang_xpu.formats.scheme import Scheme
+from sglang_xpu.weights.stored import QUANTISED_SUFFIXES, Scheme, split
 
 # SGLang's merged layers, and the checkpoint's modules that each one concatenates.
 MERGED = {
@@ -43,7 +42,7 @@ class Plan:
     @property
     def rounds(self) -> bool:
         """Whether the checkpoint has 16-bit weights, which are quantised as they load."""
-        return self.default is not None and self.default.packing == "rounded"
+        return self.default is not None and self.default.packing is None
 
     def add(self, name: str, scheme: Scheme | None) -> None:
         """Adds a rule. `name` is consecutive parts of a module's dotted name, or a regex. `_rules` ranks them."""
@@ -54,8 +53,8 @@ class Plan:
 
     def read_tensor_names(self, tensors: Iterable[str]) -> None:
         """Records which modules are quantised, from tensor names. The config's skip lists are less reliable."""
-        found = list(map(packings.split, tensors))
-        quantised = {module for module, suffix in found if suffix in packings.QUANTISED_SUFFIXES}
+        found = list(map(split, tensors))
+        quantised = {module for module, suffix in found if suffix in QUANTISED_SUFFIXES}
         self._stored = {_key(module): (module, module in quantised) for module, _ in found}
         for key in self._stored:
             block, inside, _ = key.partition(".experts.")

@@ -10,8 +10,8 @@ import safetensors
 import torch
 from torch import Tensor
 
-from sglang_xpu.formats import holes
-from sglang_xpu.formats.scheme import Refusal, summarise_names
+from sglang_xpu.weights.checkpoint import holes
+from sglang_xpu.weights.refusal import Refusal, summarise_names
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import hypothesis.strategies as st
 import pytest
 import torch
 
-from sglang_xpu.formats.audit import Audit
+from sglang_xpu.weights.checkpoint.audit import Audit
 
 SHAPE = (4, 6, 8)
 BOXES = st.tuples(*(st.slices(size).filter(lambda part: (part.step or 1) > 0) for size in SHAPE))

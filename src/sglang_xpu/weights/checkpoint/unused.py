@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from sglang_xpu.formats.plan import TOWERS
+from sglang_xpu.weights.plan import TOWERS
 
 # Older checkpoints store tables that a model computes for itself, and statistics from training or calibration.
 COMPUTED = re.compile(

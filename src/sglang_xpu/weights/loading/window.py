@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from sglang_xpu.formats.matrix import Matrix
+from sglang_xpu.weights.matrix import Matrix
 
 
 class Copies(list[tuple["Window", Tensor]]):

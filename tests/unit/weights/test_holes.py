@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from sglang_xpu.formats import holes
+from sglang_xpu.weights.checkpoint import holes
 
 
 def weights():

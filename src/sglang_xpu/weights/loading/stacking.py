@@ -1,6 +1,7 @@
 """Stacks gpt-oss's experts. auto-round saves each expert separately, but SGLang's loader takes a layer's together."""
 
 import collections
+import dataclasses
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sglang_xpu.formats.matrix import Matrix, symmetric_zero
-from sglang_xpu.formats.scheme import Refusal
+from sglang_xpu.weights.codec import Parts
+from sglang_xpu.weights.matrix import Matrix
+from sglang_xpu.weights.refusal import Refusal
 
 ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
 PARTS = {"gate_up": ("gate", "up"), "down": ("down",)}  # a stack interleaves the rows of its parts
@@ -48,7 +50,8 @@ def _stack(name: str, parts: dict[str, Any], experts: int) -> Tensor | Matrix:
     for other_name, other in parts.items():
         alike = type(other) is type(first) and other.shape == first.shape
         if alike and isinstance(first, Matrix):
-            alike = other.qtype == first.qtype and torch.equal(other.groups, first.groups)
+            alike = dataclasses.replace(other.codec, zeros=first.codec.zeros) == first.codec
+            alike = alike and torch.equal(other.positions(other.codec.group), first.positions(first.codec.group))
         if not alike:
             raise Refusal(f"{other_name} and {first_name} make one tensor, but differ in shape or format.")
     if isinstance(first, Matrix):
@@ -62,26 +65,22 @@ def _interleave(parts: list[Tensor], experts: int) -> Tensor:
     return torch.stack(parts).unflatten(0, (experts, -1)).transpose(1, 2).flatten(1, 2)
 
 
-def _stack_matrices(name: str, parts: list[Matrix], experts: int) -> Matrix:
-    """Returns one matrix whose rows are the experts' interleaved rows. The codes are still unpacked on demand."""
-    first, parts_per_expert = parts[0], len(parts) // experts
-    outputs = parts_per_expert * len(first.scales)  # the number of rows of one expert
+def _stack_matrices(name: str, modules: list[Matrix], experts: int) -> Matrix:
+    """Returns one matrix whose rows are the experts' interleaved rows. They are still unpacked on demand."""
+    first, per_expert = modules[0], len(modules) // experts
+    outputs = per_expert * first.outputs  # the number of rows of one expert
+    codec = dataclasses.replace(first.codec, zeros=any(module.codec.zeros for module in modules))
 
-    def codes(rows: slice, device: torch.device) -> Tensor:
-        found = []
+    def read(rows: slice, device: torch.device) -> Parts:
+        found: dict[str, list[Tensor]] = {part: [] for part in codec.part_names}
         for expert in range(rows.start // outputs, (rows.stop - 1) // outputs + 1):
             start, stop = max(rows.start - expert * outputs, 0), min(rows.stop - expert * outputs, outputs)
-            part_rows = slice(start // parts_per_expert, (stop - 1) // parts_per_expert + 1)
-            expert_codes = [
-                part.codes(part_rows, device)
-                for part in parts[expert * parts_per_expert : (expert + 1) * parts_per_expert]
-            ]
-            found.append(_interleave(expert_codes, experts=1)[0, start % parts_per_expert :][: stop - start])
-        return torch.cat(found)
+            module_rows = slice(start // per_expert, (stop - 1) // per_expert + 1)
+            own = modules[expert * per_expert : (expert + 1) * per_expert]
+            each = [codec.adopt(module.codec, module.read(module_rows, device)) for module in own]
+            for part, pieces in found.items():
+                interleaved = _interleave([parts[part] for parts in each], experts=1)[0]
+                pieces.append(interleaved[start % per_expert :][: stop - start])
+        return {part: torch.cat(pieces) for part, pieces in found.items()}
 
-    zeros = None
-    if any(part.zeros is not None for part in parts):
-        symmetric = torch.full_like(first.scales, symmetric_zero(first.qtype), dtype=torch.int8)
-        zeros = _interleave([symmetric if part.zeros is None else part.zeros for part in parts], experts).flatten(0, 1)
-    scales = _interleave([part.scales for part in parts], experts).flatten(0, 1)
-    return Matrix(name, first.qtype, codes, scales, zeros, first.groups, experts)
+    return Matrix(name, codec, experts * outputs, first.inputs, read, first.groups, experts)

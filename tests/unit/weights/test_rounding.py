@@ -3,16 +3,15 @@
 import pytest
 import torch
 
-from sglang_xpu.formats.rounding import rounded
-from sglang_xpu.ops.quant import reference
-from sglang_xpu.ops.quant.layout import Format
+from sglang_xpu.weights.codecs.fp8 import Fp8
+from sglang_xpu.weights.codecs.int4 import Int4
+from sglang_xpu.weights.readers.rounding import rounded
 
-INT4, FP8 = Format("int4", 128), Format("fp8")
+INT4, FP8 = Int4(128), Fp8()
 
 
 def values(weights, form, device):
-    weight = rounded(weights.to(device), form)
-    return reference.values(weight._replace(codes=weight.codes.cpu(), scales=weight.scales.cpu()))
+    return form.decode(rounded(weights.to(device), form)).cpu().double()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
-from sglang_xpu.formats.coverage import Coverage
-from sglang_xpu.formats.window import Copies, Window
+from sglang_xpu.weights.checkpoint.coverage import Coverage
+from sglang_xpu.weights.loading.window import Copies, Window
 
 aten = torch.ops.aten
 CONSTANT = -1  # marks the cells of a `Coverage` that were filled with a constant

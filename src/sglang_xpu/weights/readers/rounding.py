@@ -3,29 +3,38 @@
 import torch
 from torch import Tensor
 
-from sglang_xpu.formats.matrix import pack_nibbles
-from sglang_xpu.ops.quant.layout import Format, Weight
+from sglang_xpu.weights.codec import Codec, Parts
+from sglang_xpu.weights.codecs.fp8 import Fp8
+from sglang_xpu.weights.codecs.int4 import Int4
+from sglang_xpu.weights.plan import Plan
+from sglang_xpu.weights.stored import Scheme
 
+ROUNDED = {"int4": Int4(128), "fp8": Fp8()}  # the values of --quantization that quantise a checkpoint as it loads
 # Each candidate scale maps a group's weight of largest magnitude to one of these, before rounding and clamping. They
 # are negative because int4 has -8 but not +8, so the scale carries the sign.
 PEAKS: tuple[float, ...] = (-7.0, -7.5, -8.0, -8.5, -9.0)
 LARGEST_FP8 = 448.0
 
 
-def rounded(values: Tensor, form: Format) -> Weight:
+def plan(flag: str) -> Plan:
+    """Returns the plan that quantises a 16-bit checkpoint as it loads, for this value of --quantization."""
+    return Plan(Scheme(None, ROUNDED[flag]))
+
+
+def rounded(values: Tensor, codec: Codec) -> Parts:
     """Quantises `values`, which is [outputs, inputs] in the model's dtype, to int4 or fp8."""
-    return _fp8(values.float(), form) if form.qtype == "fp8" else _int4(values, form)
+    return _fp8(values.float()) if isinstance(codec, Fp8) else _int4(values, codec.group)
 
 
-def _fp8(values: Tensor, form: Format) -> Weight:
+def _fp8(values: Tensor) -> Parts:
     scales = _divide_exactly(values.abs().amax(1, keepdim=True), LARGEST_FP8)
     codes = _safe_divide(values, scales).clamp_(-LARGEST_FP8, LARGEST_FP8).to(torch.float8_e4m3fn)
-    return Weight(form, codes.view(torch.uint8), scales.T)
+    return {"codes": codes.view(torch.uint8), "scales": scales}
 
 
-def _int4(values: Tensor, form: Format) -> Weight:
+def _int4(values: Tensor, group: int) -> Parts:
     """For each of `PEAKS`, rounds each group and fits a least-squares scale. Keeps the scale of least error."""
-    groups = values.float().unflatten(1, (-1, form.group))
+    groups = values.float().unflatten(1, (-1, group))
     peak = groups.gather(2, groups.abs().argmax(2, keepdim=True))
     best, best_explained = peak, torch.full_like(peak, -1)
     for scaled_peak in PEAKS:
@@ -36,8 +45,8 @@ def _int4(values: Tensor, form: Format) -> Weight:
         best = torch.where(explained > best_explained, scales, best)
         best_explained = torch.maximum(explained, best_explained)
     scales = best.to(values.dtype)
-    codes = _nearest_codes(groups, scales).add_(8).to(torch.uint8).flatten(1)
-    return Weight(form, pack_nibbles(codes), scales[..., 0].T)
+    codes = _nearest_codes(groups, scales).add_(Int4.middle).to(torch.uint8).flatten(1)
+    return {"codes": codes, "scales": scales[..., 0]}
 
 
 def _nearest_codes(groups: Tensor, scales: Tensor) -> Tensor:

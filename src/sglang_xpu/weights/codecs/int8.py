@@ -1,0 +1,28 @@
+"""int8: a weight is (code - zero point) * scale. Codes and zero points are signed, and the default zero point is 0."""
+
+from typing import Self
+
+import torch
+
+from sglang_xpu.weights.codec import Codec, Part, Parts
+from sglang_xpu.weights.codecs._integer import IntegerCodec
+from sglang_xpu.weights.codecs.int4 import Int4
+from sglang_xpu.weights.layouts import ROWS
+
+
+class Int8(IntegerCodec):
+    name, bits, widens = "int8", 8, (Int4.name,)
+    codes, middle, spread = Part(torch.int8, 1, ROWS), 0, 75.0
+
+    def parts(self, dtype: torch.dtype) -> dict[str, Part]:
+        """Per-channel scales are always in float32, as there are few of them."""
+        return super().parts(dtype if self.group else torch.float32)
+
+    def with_scales_in(self, dtype: torch.dtype) -> Self:
+        return super().with_scales_in(dtype) if self.group else self
+
+    def adopt(self, source: Codec, parts: Parts) -> Parts:
+        if isinstance(source, Int4):
+            unsigned = parts.keys() - {"scales"}
+            parts = parts | {name: parts[name].to(torch.int8) - source.middle for name in unsigned}
+        return super().adopt(source, parts)

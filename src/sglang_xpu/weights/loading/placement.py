@@ -1,0 +1,101 @@
+"""Chooses how a layer holds its modules on the device: its segments, and the codec and columns of each."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from sglang_xpu.weights.codec import GROUPS, Codec
+from sglang_xpu.weights.codecs.plain import PLAIN
+from sglang_xpu.weights.stored import Scheme
+
+# A shard is cut into groups of this size where its stored groups do not fit it. oneDNN takes none that is smaller.
+SHARD_GROUP = 32
+
+
+class Placement(NamedTuple):
+    codec: Codec
+    columns: int  # more than the shard's inputs if groups may need padding
+
+
+class Shard(NamedTuple):
+    """The input columns of a layer that one rank has."""
+
+    inputs: int
+    total_inputs: int  # of all ranks
+    dtype: torch.dtype  # the model's
+
+
+def segments(schemes: Sequence[Scheme | None], sizes: Sequence[int], shard: Shard) -> list[tuple[int, Placement]]:
+    """Returns the rows and the placement of each of a linear layer's segments. Like neighbours share a segment.
+
+    `schemes` has one entry for each module that the layer merges, and `sizes` are the rows of the layer's outputs. The
+    first module may have several outputs, as Qwen3.5's in_proj_qkv has.
+    """
+    if len(sizes) < len(schemes):  # the layer does not say where its modules meet
+        return [(sum(sizes), common(schemes, shard))]
+    surplus = len(sizes) - len(schemes)
+    rows = [sum(sizes[: surplus + 1]), *sizes[surplus + 1 :]]
+    modules = [(count, common([scheme], shard)) for count, scheme in zip(rows, schemes, strict=True)]
+    runs = itertools.groupby(modules, key=lambda module: module[1])
+    return [(sum(count for count, _ in run), placement) for placement, run in runs]
+
+
+def common(schemes: Iterable[Scheme | None], shard: Shard) -> Placement:
+    """Returns one placement that holds all these modules exactly. The scheme of a 16-bit module is None.
+
+    If no quantised format holds them all, the codec is `PLAIN`.
+    """
+    schemes, unquantised = list(schemes), Placement(PLAIN, shard.inputs)
+    codecs = {scheme.codec if scheme else PLAIN for scheme in schemes}
+    codec = covering(codecs, shard.dtype)
+    if codec in (None, PLAIN) or shard.inputs % 8:  # the kernels need a multiple of 8 columns
+        return unquantised
+    assert codec
+    if not any(scheme and scheme.packing for scheme in schemes):  # rounded at load, in any groups that fit the shard
+        group = codec.group and math.gcd(codec.group, shard.inputs)
+        return unquantised if 0 < group < SHARD_GROUP else Placement(_regrouped(codec, group, False), shard.inputs)
+    group = math.gcd(*(each.group for each in codecs if each.group <= shard.total_inputs))  # 0 is per-channel
+    return _fit_groups(codec, group, shard)
+
+
+def covering(codecs: Iterable[Codec], dtype: torch.dtype) -> Codec | None:
+    """Returns a codec whose codes, zero points and scales can hold those of all these, or None if there is none."""
+    codecs = list(codecs)
+    names = {codec.name for codec in codecs}
+    if not (widest := next((codec for codec in codecs if names <= {codec.name, *codec.widens}), None)):
+        return None
+    options = dataclasses.replace(
+        widest,
+        group=math.gcd(*(codec.group for codec in codecs)),
+        zeros=any(codec.zeros for codec in codecs),
+        ordered=any(codec.ordered for codec in codecs),
+        scale_dtype=None,
+    )
+    scales = (codec.parts(dtype).get("scales") for codec in codecs)
+    needed = [part.dtype for part in scales if part and part.dtype.is_floating_point]
+    if not needed or functools.reduce(torch.promote_types, needed, dtype) == dtype:
+        return options
+    return options.with_scales_in(functools.reduce(torch.promote_types, needed))
+
+
+def _regrouped(codec: Codec, group: int, ordered: bool) -> Codec:
+    regrouped = dataclasses.replace(codec, group=group, ordered=ordered, scale_dtype=None)
+    return regrouped.with_scales_in(codec.scale_dtype) if codec.scale_dtype else regrouped
+
+
+def _fit_groups(codec: Codec, group: int, shard: Shard) -> Placement:
+    """Chooses a group size that the kernels take, such that no group on the device spans two stored ones."""
+    inputs, ordered, unit = shard.inputs, bool(group) and codec.ordered, math.gcd(group, SHARD_GROUP)
+    if not group or inputs == shard.total_inputs:
+        return Placement(_regrouped(codec, group and math.gcd(group, max(GROUPS)), ordered), inputs)
+    if not ordered and inputs % unit == 0:
+        return Placement(_regrouped(codec, math.gcd(group, max(GROUPS), inputs), False), inputs)
+    # The shard holds only part of some groups: any with act-order, and otherwise its first and last. Each part is
+    # padded to a multiple of `unit`, which only an `ordered` codec can describe.
+    partial_groups = math.ceil(shard.total_inputs / group) if ordered else 2
+    return Placement(_regrouped(codec, unit, True), (inputs + (unit - 1) * partial_groups) // unit * unit)
