@@ -127,7 +127,7 @@ def to_spirv(variant: Variant, device: dict[str, Any]) -> Spirv:
             [sys.executable, "-S", str(_WORKER), str(toolchain.triton_site()), json.dumps(device)], folder, environment
         )
 
-    kept = cache.folder_for("compiled", (toolchain.TRITON, _worker_digest(), variant.job, device), make)
+    kept = cache.folder_for("compiled", (toolchain.TRITON, worker_digest(), variant.job, device), make)
     return Spirv(kept, **_facts(kept))
 
 
@@ -140,7 +140,8 @@ def to_binary(spirv: Spirv, gpu_family: str) -> Binary:
 
 
 @functools.cache
-def _worker_digest() -> str:
+def worker_digest() -> str:
+    """Returns a hash of the code that drives Intel's Triton, with its backports."""
     return source.digest([_WORKER, *_WORKER.parent.glob("backports/*.py")])
 
 
