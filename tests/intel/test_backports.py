@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tools.intel import launches
+from tools.intel import interpret, launches
 
 pytestmark = pytest.mark.simulator
 
@@ -47,6 +47,22 @@ def scores(q, k, out, stride, steps, UNIT: tl.constexpr, HOW: tl.constexpr):
 def test_a_transpose_folds_only_into_an_aligned_load_with_one_use(unit, how, folded):
     launch = built(scores, HALVES, HALVES, HALVES, 5, 3, UNIT=unit, HOW=how)
     assert ("load_block2d.ugm.d32t" in launch.binary.listing) == folded
+
+
+@triton.JITFunction
+def square_at(x, out, OFFSET: tl.constexpr):
+    tile = tl.make_tensor_descriptor(x + OFFSET, [32, 32], [64, 1], [32, 32]).load([0, 0])
+    tl.make_tensor_descriptor(out + OFFSET, [32, 32], [64, 1], [32, 32]).store([0, 0], tl.dot(tile, tile))
+
+
+def test_a_descriptor_s_base_needs_only_16_bytes_of_alignment():
+    x = torch.randint(-3, 4, (32, 64), generator=torch.Generator().manual_seed(0)).half()
+    out, expected = torch.zeros_like(x), torch.zeros_like(x)
+    expected[:, 8:40] = x[:, 8:40] @ x[:, 8:40]
+    with interpret.running():
+        square_at[(1,)](x, out, OFFSET=8, num_warps=1)
+    assert torch.equal(out, expected)
+    assert "store_block2d" in built(square_at.fn, x, out, OFFSET=8).binary.listing
 
 
 def multiply_add(x):

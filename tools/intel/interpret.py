@@ -51,7 +51,7 @@ def run(launch: Launch) -> None:
         try:
             xe2.run(prepare(launch))
         except xe2.Error as error:
-            raise type(error)(f"in {launch.name}, {error}\n    The listing is in {launch.binary.folder}") from error
+            raise type(error)(f"{error}\n    The listing is in {launch.binary.folder}") from error
         written = {
             str(index): storage
             for index, (_, storage) in enumerate(storages)

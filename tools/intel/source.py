@@ -58,9 +58,9 @@ class Modules(dict[str, str]):
         tree = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
         assert isinstance(tree, ast.FunctionDef)
         tree.decorator_list, tree.returns = [], None
-        for parameter in tree.args.args:
-            if parameter.annotation and not ast.unparse(parameter.annotation).startswith("tl."):
-                parameter.annotation = None  # Only a type checker reads it.
+        if decorator != "jit":  # Triton evaluates the annotations of a jit function's parameters, and of no others.
+            for parameter in tree.args.args:
+                parameter.annotation = None
         scope = function.__globals__ | inspect.getclosurevars(function).nonlocals
         names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - {*function.__code__.co_varnames}
         bindings = "".join(f"{name} = {self.expression(scope[name])}\n" for name in sorted(names & scope.keys()))

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from backports import descriptors
+from backports import block_io, descriptors
 from triton._C.libtriton import intel, ir, passes
 
 
@@ -28,6 +28,7 @@ def lower(module, backend, options) -> Lowered:
     module = backend.make_ttgir(module, metadata, options, backend.properties)
     ttgir = _with_barriers(str(module))
     llir = backend.make_llir(_parse(ttgir, module.context), metadata, options)
+    llir = block_io.with_aligned_bases(llir)
     if options.enable_fp_fusion:
         llir = _with_contraction(llir)
     return Lowered(ttir, ttgir, backend.make_spv(llir, metadata, options), metadata)
