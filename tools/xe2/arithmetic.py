@@ -41,9 +41,10 @@ _FLOAT_FUNCTIONS: dict[str, tuple[int, Callable[..., np.ndarray]]] = {
     "math.sin": (1, np.sin),
     "math.cos": (1, np.cos),
 }
-_EXACT_FOR_ANY_ROUNDING = {
+_ROUNDED_TO_ODD = {
     "add": datatypes.sum_rounded_to_odd,
-    "mad": lambda a, b, c: datatypes.sum_rounded_to_odd(a, b * c),
+    "mul": lambda a, b: datatypes.mad_rounded_to_odd(np.copysign(0, a * b), a, b),
+    "mad": datatypes.mad_rounded_to_odd,
 }
 
 
@@ -194,9 +195,10 @@ def _compare(
 def _float_arithmetic(name: str, instruction: Instruction, sources: list[Source], registers: Registers) -> Reader:
     count, function = _FLOAT_FUNCTIONS[name]
     _require_sources(sources, count)
-    if "df" in instruction.types:
-        raise Unsupported("arithmetic in float64")
     datatype, single, double = instruction.types[0], np.dtype("f4"), np.dtype("f8")
+    # The compiler divides 64-bit integers in float64, which needs a still wider type here.
+    in_float64 = "df" in instruction.types
+    wide = np.dtype(np.longdouble) if in_float64 else double
     # A product of float32 values is exact in float64, which makes `mad` fused. Its sum is rounded to 53 bits first, and
     # that changes the last bit of about one result in 2^29.
     usual = _applied(function, *(_value(source, double if name == "mad" else single) for source in sources))
@@ -205,13 +207,15 @@ def _float_arithmetic(name: str, instruction: Instruction, sources: list[Source]
 
     def in_any_mode() -> np.ndarray:
         control = registers.control
-        values = [datatypes.flushed(_value(source, double)(), source.datatype, control) for source in sources]
-        exact = _EXACT_FOR_ANY_ROUNDING.get(name, function)(*values)
+        values = [datatypes.flushed(_value(source, wide)(), source.datatype, control) for source in sources]
+        exact = _ROUNDED_TO_ODD.get(name, function)(*values)
         exact = datatypes.flushed(datatypes.saturated(exact) if instruction.saturate else exact, datatype, control)
         if instruction.opcode == "math":  # The rounding mode does not apply to these.
             return datatypes.to_float(exact, datatype)
         return datatypes.to_float_in_mode(exact, datatype, control)
 
+    if in_float64:
+        return in_any_mode
     if datatype == "bf":
         usual = _applied(datatypes.to_bfloat16, usual)
     return lambda: usual() if registers.in_ieee_mode else in_any_mode()  # The write rounds to the nearest.

@@ -87,12 +87,32 @@ def flushed(values: np.ndarray, datatype: str, control: np.ndarray) -> np.ndarra
 
 
 def sum_rounded_to_odd(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Adds float64 values so that rounding the sum to a narrower type, in any mode, is as rounding the exact sum."""
+    """Adds so that rounding the sum to a narrower type, in any mode, is the same as rounding the exact sum."""
+    total, error = _sum_and_error(a, b)
+    is_even = np.ldexp(np.frexp(total)[0], np.finfo(total.dtype).nmant) % 1 == 0
+    return np.where((error != 0) & np.isfinite(error) & is_even, np.nextafter(total, error * np.inf), total)
+
+
+def mad_rounded_to_odd(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """As `sum_rounded_to_odd`, for a + b * c. It finds what the product loses by Dekker's method."""
+    (b_high, b_low), (c_high, c_low), product = _split(b), _split(c), b * c
+    product_error = b_high * c_high - product + b_high * c_low + b_low * c_high + b_low * c_low
+    total, error = _sum_and_error(a, product)
+    rest = sum_rounded_to_odd(error, product_error)
+    return np.where(np.isfinite(rest) & (rest != 0), sum_rounded_to_odd(total, rest), total)
+
+
+def _sum_and_error(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     total = a + b
     part_of_b = total - a
-    error = (a - (total - part_of_b)) + (b - part_of_b)
-    inexact_and_even = (error != 0) & np.isfinite(error) & (total.view("u8") & 1 == 0)
-    return np.where(inexact_and_even, np.nextafter(total, error * np.inf), total)
+    return total, (a - (total - part_of_b)) + (b - part_of_b)
+
+
+def _split(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns two parts, each with half of the mantissa's bits."""
+    scaled = values * (2.0 ** (np.finfo(values.dtype).nmant // 2 + 1) + 1)
+    high = scaled - (scaled - values)
+    return high, values - high
 
 
 def to_integer(values: np.ndarray, datatype: str) -> np.ndarray:

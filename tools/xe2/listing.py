@@ -124,6 +124,8 @@ def _message(comment: str, text: str) -> Message:
     if described := _MESSAGE.fullmatch(comment):
         name = described[4]
         registers = int(described[1]), int(described[2]), int(described[3])
+        if name.startswith("load_block2d") and registers[2] == 31:  # The field has five bits, so IGC writes 32 as 31.
+            registers = *registers[:2], 32
         if name == "end of thread":
             return Message(name, "end", *registers)
         if name == "signal barrier":

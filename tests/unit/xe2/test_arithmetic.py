@@ -1,5 +1,7 @@
 """Each instruction gives what vISA's documents say. The section that a test follows is in its name or its comment."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ from tools import xe2
 
 INF, NAN = float("inf"), float("nan")
 INT_MAX, INT_MIN = 2**31 - 1, -(2**31)
-DTYPES = dict(b="i1", ub="u1", w="i2", uw="u2", d="i4", ud="u4", q="i8", uq="u8", hf="f2", bf="u2", f="f4")
+DTYPES = dict(b="i1", ub="u1", w="i2", uw="u2", d="i4", ud="u4", q="i8", uq="u8", hf="f2", bf="u2", f="f4", df="f8")
 ULP = 2.0**-23  # of 1 in float32
 
 
@@ -70,6 +72,7 @@ def control(bits):
         ("ror", "ud", [("ud", [0x18, 7]), ("ud", [4, 32])], [0x80000001, 7]),
         # (1 + u)^2 - (1 + 2u) is 0 unless the product is kept exact.
         ("mad", "f", [("- f", [1 + 2 * ULP]), ("f", [1 + ULP]), ("f", [1 + ULP])], [ULP**2]),
+        ("mad", "df", [("- df", [1 + 2**-51]), ("df", [1 + 2**-52]), ("df", [1 + 2**-52])], [2**-104]),
         ("add", "hf", [("hf", [2048, 2048]), ("hf", [1, 3])], [2048, 2052]),
         ("mul", "f", [("bf", [0x4000]), ("-(abs) f", [-3])], [-6]),
         ("mul", "bf", [("bf", [0x4000]), ("f", [1 + 3 * 2**-8])], [0x4002]),
@@ -107,6 +110,23 @@ def test_rounding_modes_see_an_addend_that_float64_would_lose(mode, expected):
     sources = ("f", [1, -1, 1]), ("f", [2**-80, -(2**-80), -(2**-80)])
     assert compute("add", "f", *sources, before=control(0x4C0 | mode << 4)) == expected
     assert compute("mad", "f", *sources, ("f", [1, 1, 1]), before=control(0x4C0 | mode << 4)) == expected
+
+
+@pytest.mark.parametrize(("datatype", "mode"), [("f", 0), ("f", 2), ("df", 0), ("df", 1), ("df", 2), ("df", 3)])
+def test_mad_and_mul_round_the_exact_result_once(datatype, mode):
+    random = np.random.default_rng(0)
+    for _ in range(10):
+        a, b, c = (random.normal(size=(3, 16)) * 2.0 ** random.integers(-40, 40, (3, 16))).astype(DTYPES[datatype])
+        a[:4] = -b[:4] * c[:4]  # These sums cancel, and leave only what the product's rounding would lose.
+        for opcode, sources in ("mad", (a, b, c)), ("mul", (b, c)):
+            got = compute(opcode, datatype, *((datatype, each) for each in sources), before=control(0x4C0 | mode << 4))
+            for result, *values in zip(np.array(got, a.dtype), *sources, strict=True):
+                *addends, left, right = (Fraction(float(value)) for value in values)
+                exact = sum(addends) + left * right
+                near = [Fraction(float(np.nextafter(result, towards))) for towards in (-INF, result, INF)]
+                below, above = max(x for x in near if x <= exact), min(x for x in near if x >= exact)
+                nearest = min(near, key=lambda x, exact=exact: (abs(x - exact), x != near[1]))
+                assert near[1] == (nearest, above, below, min(below, above, key=abs))[mode]
 
 
 def test_conversions_round_towards_zero_in_that_mode():

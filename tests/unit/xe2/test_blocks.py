@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.unit.xe2.listings import execute, send
+from tests.unit.xe2.listings import execute, program, send
 from tools import xe2
 
 ROWS, PITCH = 40, 128
@@ -88,6 +88,11 @@ def test_the_examples_of_the_spirv_extension():
     assert words.get(12, "u4", 4) == [0x0010_0000, 0x0011_0001, 0x0012_0002, 0x0013_0003]
     octets = block("load_block2d.ugm.d8v.a64", grid.astype("u1"), (1, 4, 4))
     assert octets.get(12, "u4", 4) == [0x30201000, 0x31211101, 0x32221202, 0x33231303]
+
+
+def test_a_length_of_31_registers_stands_for_32():
+    kernel = program(send("load_block2d.ugm.d16.a64", "r12", "r10", lanes=1, registers=(1, 0, 31))).launch.kernel
+    assert max(each.message.result_registers for each in kernel.code if each.message) == 32
 
 
 def test_the_offsets_of_the_instruction_are_in_elements():
