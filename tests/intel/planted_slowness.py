@@ -64,6 +64,16 @@ def ragged_sums(lengths, width=64):
 
 
 @kernel
+def repeat_rows(x: tl.tensor, out: tl.tensor, SHARERS: tl.constexpr):
+    row, columns = tl.program_id(0), tl.arange(0, 128)
+    tl.store(out + row * 128 + columns, tl.load(x + row // SHARERS * 128 + columns))
+
+
+def shared_reads(sharers, rows=4096):
+    repeat_rows((rows,), torch.empty(16 * rows, 128), torch.empty(rows, 128), SHARERS=sharers, num_warps=4)
+
+
+@kernel
 def fill(lengths: tl.tensor, value: tl.int32):
     tl.store(lengths + tl.program_id(0) * 64 + tl.arange(0, 64), value)
 

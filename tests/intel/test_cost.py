@@ -81,8 +81,15 @@ def _lengths(kind):
 def test_a_sample_stands_for_an_uneven_grid(kind):
     lengths = _lengths(kind).int().contiguous()
     profile = cost(planted.ragged_sums, lengths).steps[0].profile
-    assert lengths.numel() > 2 * sampling.survey_size(profile.warps)
+    assert lengths.numel() > 2 * sampling.SURVEY.groups(profile.warps)
     assert profile.moved_bytes == pytest.approx(int(lengths.sum() + lengths.count_nonzero()) * 512, rel=0.03)
+
+
+@pytest.mark.parametrize("sharers", [1, 4])
+def test_a_line_that_neighbouring_groups_share_is_fetched_once(sharers):
+    """The kernel reads only a part of its input, so the input's size is no cap."""
+    profile = cost(planted.shared_reads, sharers).steps[0].profile
+    assert profile.moved_bytes == pytest.approx(4096 * 512 / sharers + 4096 * 512, rel=0.01)
 
 
 def test_the_longest_group_bounds_a_grid_that_is_mostly_idle():
@@ -128,7 +135,8 @@ def test_large_operands_are_blank_and_small_ones_are_real():
 def test_a_spread_has_one_index_in_each_range_and_no_fixed_stride():
     picks = sampling.spread(4096, 64)
     assert (picks // 64).tolist() == list(range(64))
-    assert np.bincount(picks % 64 // 16).tolist() == pytest.approx([16] * 4, abs=1)
+    assert picks.mean() == 4095 / 2
+    assert np.bincount(picks % 64 // 16).tolist() == pytest.approx([16] * 4, abs=2)
 
 
 @pytest.mark.parametrize("timing", calibration.PUBLISHED, ids=lambda timing: timing.title)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sglang_xpu import device
 from sglang_xpu.ops.core.cases import Maker, Work
 from tools.cost import bounds, operands, profiles
 from tools.cost.bounds import Bounds
@@ -93,7 +94,7 @@ def cost_of(call: Callable[[], Any], work: Work, card: Card) -> Cost:
 
 def plan(workload: Workload, card: Card) -> tuple[list[Launch | TorchKernel], Work]:
     """Returns the kernels that a workload runs on a card, and the work that it needs. This compiles nothing."""
-    with operands.LargeTensorsBlank():
+    with device.assume(card.device), operands.LargeTensorsBlank():
         arguments = workload.case.build(Maker("cpu", workload.case.dtype))
         work = workload.op.work(**arguments)
     return _kernels(functools.partial(workload.op.triton, **arguments), card), work

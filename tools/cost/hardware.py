@@ -29,6 +29,9 @@ LATENCY |= {"l2": 250, "memory": 700}  # ASSUMED
 # ASSUMED. A buffer is read from memory, rather than from the L2 cache, if it is larger than this and a launch's
 # work-groups read it fewer than this many times over. This affects only the latency of a load.
 CACHED_BYTES, CACHED_REREADS = 1 << 20, 3
+# ASSUMED. Consecutive groups with this many threads in all run together, so a line that they share is fetched once.
+# A B580 holds 640 threads, or twice as many of 128 registers.
+WAVE_THREADS = 512
 
 # ASSUMED. The shares of the peak bandwidth and of the matrix units' peak that a good kernel is likely to reach.
 MEMORY_SHARE, DPAS_SHARE = 0.9, 0.85

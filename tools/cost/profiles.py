@@ -18,8 +18,11 @@ from tools.cost.instructions import Tally
 from tools.cost.sampling import Stratum
 from tools.intel import cache, interpret, source
 from tools.intel.launches import Launch
+from tools.xe2 import dataflow
 
 HOT = 0.1  # A loop is hot if it runs this share of the launch's instructions, without the loops inside it.
+# A buffer is partly read if the groups read less than this share of it, and such reads are negligible below this share.
+PARTLY_READ, NEGLIGIBLE = 0.9, 0.02
 
 _COUNTING_MODULES = ("hardware", "instructions", "latency", "profiles", "sampling")
 
@@ -93,11 +96,16 @@ def _profile(launch: Launch) -> Profile:
     runs = sum(scale * counts.runs for counts, scale in scaled)
     accesses = sum(scale * (counts.lines + counts.bank_rounds) for counts, scale in scaled)
 
-    # Memory sees each line that a group reads or writes, but no more than the whole of a buffer in either direction.
     sizes = np.array([len(buffer.storage) for buffer in samples[0].buffers])
     read = sum(scale * _bytes_by_buffer(counts.read, len(sizes)) for counts, scale in scaled)
     written = sum(scale * _bytes_by_buffer(counts.written, len(sizes)) for counts, scale in scaled)
     uncached = (sizes > hardware.CACHED_BYTES) & (read < hardware.CACHED_REREADS * sizes)
+
+    # Memory sees each line that a group reads or writes, but no more than the whole of a buffer in either direction.
+    # That cap cannot tell which groups share a line if they read only a part of a buffer, such as some experts.
+    fetched = np.minimum(read, sizes)
+    if fetched[read < PARTLY_READ * sizes].sum() > NEGLIGIBLE * fetched.sum():
+        fetched = np.minimum(read * _distinct_share(prepared, surveyed[strata[0].sample]), sizes)
 
     # Every thread is taken to need as many cycles for an instruction as the one that was traced.
     traced = latency.cycles_alone(kernel, launch.gpu_family, samples[0], np.flatnonzero(uncached).tolist())
@@ -114,7 +122,7 @@ def _profile(launch: Launch) -> Profile:
         shared_bytes=launch.spirv.shared_bytes + kernel.static_shared_bytes,
         tally=instructions.tally(kernel, launch.gpu_family, range(len(kernel.code)), runs, accesses),
         hot_loops=list(_hot_loops(kernel, launch.gpu_family, runs, accesses, busy_groups * warps)),
-        moved_bytes=float(np.minimum(read, sizes).sum() + np.minimum(written, sizes).sum()),
+        moved_bytes=float(fetched.sum() + np.minimum(written, sizes).sum()),
         total_latency=float(cycles_each * runs.sum() / warps),
         longest_latency=float(cycles_each * lengths.max()),
         written_arguments=_written_arguments(prepared, samples[0].buffers, written),
@@ -127,12 +135,18 @@ def _survey(launch: Launch) -> tuple[np.ndarray, np.ndarray, list[Stratum]]:
     # A group that reads an atomic counter does what the groups before it left to do, so all of them must run.
     messages = (instruction.message for instruction in prepared.kernel.code if instruction.message)
     takes_turns = any(each.operation.startswith("atomic") and each.space == "global" for each in messages)
-    positions = sampling.spread(total, total if takes_turns else sampling.survey_size(prepared.warps))
-    groups = np.stack(np.unravel_index(positions, launch.grid, order="F"), axis=1)
+    positions = sampling.spread(total, total if takes_turns else _survey_size(prepared))
+    groups = _ids(positions, prepared)
     lengths = xe2.lengths(prepared, groups) / prepared.warps
     if takes_turns:
         return groups, lengths, [Stratum(positions, scale=1.0, groups=total, busy=True)]
     return groups, lengths, sampling.strata(lengths, prepared.warps)
+
+
+def _survey_size(launch: xe2.Launch) -> int:
+    """Returns how many groups to survey. If a branch depends on a matmul's result, each costs as much as a full run."""
+    is_slow = any(launch.kernel.code[at].opcode == "dpas" for at in dataflow.needed(launch.kernel, for_addresses=False))
+    return (sampling.SLOW_SURVEY if is_slow else sampling.SURVEY).groups(launch.warps)
 
 
 def _on_copies(launch: Launch) -> xe2.Launch:
@@ -147,6 +161,21 @@ def _on_copies(launch: Launch) -> xe2.Launch:
 
     values = [value for _, value in launch.arguments]
     return dataclasses.replace(prepared, arguments=list(map(copied, prepared.arguments, values)))
+
+
+def _distinct_share(launch: xe2.Launch, sample: np.ndarray) -> np.ndarray:
+    """Returns, for each buffer, the distinct lines over all the lines that a wave of consecutive groups reads."""
+    wave = max(hardware.WAVE_THREADS // launch.warps, 1)
+    first = np.ravel_multi_index(sample[len(sample) // 2], launch.grid, order="F") // wave * wave
+    counts = xe2.count(launch, _ids(np.arange(first, min(first + wave, math.prod(launch.grid))), launch), values=False)
+    separately = _bytes_by_buffer(counts.read, len(counts.buffers))
+    together = _bytes_by_buffer([np.unique(np.concatenate(counts.read))], len(counts.buffers))
+    return np.where(separately > 0, together / np.maximum(separately, 1), 1)
+
+
+def _ids(positions: np.ndarray, launch: xe2.Launch) -> np.ndarray:
+    """Returns the x, y and z of the groups at these places in the order of their launch."""
+    return np.stack(np.unravel_index(positions, launch.grid, order="F"), axis=1)
 
 
 def _bytes_by_buffer(lines_by_group: list[np.ndarray], buffers: int) -> np.ndarray:

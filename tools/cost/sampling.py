@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-SURVEYED_THREADS, FEWEST_SURVEYED_GROUPS = 2048, 128  # A larger grid is surveyed only in part.
 STRATA = 4  # the most in one grid
 GAP = 1.25  # Two strata are at least this many times apart in length.
 BUSY = 1 / 4  # A stratum keeps cores busy if its mean length is at least this share of the longest stratum's.
@@ -20,6 +19,20 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
+class Survey:
+    """The size of a survey. A larger grid is surveyed only in part."""
+
+    threads: int
+    fewest_groups: int
+
+    def groups(self, warps: int) -> int:
+        return max(self.threads // warps, self.fewest_groups)
+
+
+SURVEY, SLOW_SURVEY = Survey(threads=2048, fewest_groups=128), Survey(threads=128, fewest_groups=8)
+
+
+@dataclass(frozen=True)
 class Stratum:
     sample: np.ndarray  # indices into the surveyed groups
     scale: float  # the stratum's instructions over the sample's
@@ -27,20 +40,19 @@ class Stratum:
     busy: bool
 
 
-def survey_size(warps: int) -> int:
-    return max(SURVEYED_THREADS // warps, FEWEST_SURVEYED_GROUPS)
-
-
 def spread(total: int, count: int) -> np.ndarray:
     """Returns `count` indices below `total`, one from each of that many equal ranges.
 
-    The place within a range varies, because a fixed stride could always meet the same head or the same split.
+    The place within a range varies, because a fixed stride could always meet the same head or the same split. The
+    second half mirrors the first, which makes the mean exact for a length that grows evenly along any axis.
     """
     if count >= total:
         return np.arange(total)
     ranges = np.arange(count)
     starts, ends = ranges * total // count, (ranges + 1) * total // count
-    return starts + ((0.5 + ranges * _GOLDEN_RATIO) % 1 * (ends - starts)).astype(np.int64)
+    picks = starts + ((0.5 + ranges * _GOLDEN_RATIO) % 1 * (ends - starts)).astype(np.int64)
+    picks[::-1][: count // 2] = total - 1 - picks[: count // 2]
+    return picks
 
 
 def strata(lengths: np.ndarray, warps: int) -> list[Stratum]:
