@@ -1,8 +1,10 @@
 """Runs a launch's work-groups, in batches whose threads execute each instruction together."""
 
+import contextlib
 import enum
+import gc
 import itertools
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 
 import numpy as np
 
@@ -32,7 +34,8 @@ class _Goal(enum.Enum):
 
 def run(launch: Launch, groups: Iterable[Group] | None = None, step_limit: int = STEP_LIMIT) -> None:
     """Runs all work-groups of a launch, or those with these IDs. They write to the storage of its pointers."""
-    _Machine(launch, groups, _Goal.VALUES).run(step_limit)
+    with _no_garbage_collection():
+        _Machine(launch, groups, _Goal.VALUES).run(step_limit)
 
 
 def count(launch: Launch, groups: Iterable[Group] | None = None, values: bool = True) -> Counts:
@@ -50,9 +53,20 @@ def lengths(launch: Launch, groups: Iterable[Group] | None = None) -> np.ndarray
 
 
 def _counts(launch: Launch, groups: Iterable[Group] | None, goal: _Goal) -> Counts:
-    machine = _Machine(launch, groups, goal)
-    machine.run(STEP_LIMIT)
-    return machine.counter.counts
+    with _no_garbage_collection():
+        return _Machine(launch, groups, goal).run(STEP_LIMIT)
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Decoding makes thousands of closures. The collections that they set off would take a quarter of a short run."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Machine:
@@ -83,13 +97,13 @@ class _Machine:
         self._races = RaceDetector(launch.warps)
         self._flow = Flow(self._registers, launch.warps, self._kernel.simd, self._races.barrier)
         instructions = len(self._kernel.code)
-        self.counter = None
+        self._counter = None
         if goal is not _Goal.VALUES:
-            self.counter = Counter(instructions, self._groups, launch.warps, global_memory.buffers)
+            self._counter = Counter(instructions, self._groups, launch.warps, global_memory.buffers)
         # An instruction is decoded when a thread first reaches it. The last entry is for one that runs off the end.
         self._steps: list[Step | None] = [None] * (instructions + 1)
 
-    def run(self, step_limit: int) -> None:
+    def run(self, step_limit: int) -> Counts | None:
         for first in range(0, len(self._groups), self._batch_groups):
             groups = self._groups[first : first + self._batch_groups]
             for state in self._registers, self._shared, self._spill:
@@ -98,11 +112,12 @@ class _Machine:
             self._flow.reset(len(groups) * self._warps)
             with np.errstate(all="ignore"):
                 self._run_batch(step_limit)
-            if self.counter:
-                self.counter.end_batch(len(groups))
+            if self._counter:
+                self._counter.end_batch(len(groups))
+        return self._counter.counts if self._counter else None
 
     def _run_batch(self, step_limit: int) -> None:
-        flow, steps, counter, at = self._flow, self._steps, self.counter, 0
+        flow, steps, counter, at = self._flow, self._steps, self._counter, 0
         try:
             for _ in range(step_limit):
                 step = steps[at]
@@ -150,7 +165,7 @@ class _Machine:
             return self._bind_barrier(instruction, message)
         races = self._races if message.space == "shared" else None
         only_counts = message.prefetch or at not in self._needed  # A prefetch of a bad address does no harm.
-        port = Port(at, instruction.text, message, self._memories[message.space], races, self.counter, only_counts)
+        port = Port(at, instruction.text, message, self._memories[message.space], races, self._counter, only_counts)
         bind = blocks.bind if message.operation in ("load_block2d", "store_block2d") else messages.bind
         return bind(instruction, message, self._registers, self._flow, port)
 
