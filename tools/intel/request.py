@@ -52,7 +52,7 @@ def _serve(folder: Path) -> None:
     from sglang import Engine
 
     # A real model's heads, in a model small enough to interpret.
-    model = dataclasses.replace(LLAMA_8B, hidden=64, intermediate=64, heads=4, kv_heads=1, vocab=64)
+    model = dataclasses.replace(LLAMA_8B, hidden=64, intermediate=64, heads=4, kv_heads=1, vocab=128)
     path = write_model(folder / "model", model, layers=1)
     sizes = {"max_total_tokens": 2048, "max_running_requests": 8, "context_length": 256}
     with Engine(model_path=str(path), load_format="dummy", skip_tokenizer_init=True, **sizes) as engine:
