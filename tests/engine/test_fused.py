@@ -1,12 +1,15 @@
-"""The fused decode step in the real engine, against transformers with peft."""
+"""The fused step in the real engine, against transformers with peft."""
 
 import pytest
+import torch
 import transformers
 
 from sglang_xpu import providers
+from sglang_xpu.ops.core.spec import of_kind
+from sglang_xpu.ops.fused.spec import FusedQkv, FusedSwiglu
 from tests.engine.test_dense import assert_right, mixed_ranks
 from tests.engine.test_failing_alone import changing
-from tests.harness import TOLERANCE, models, quantised, reference, serve
+from tests.harness import TOLERANCE, EngineError, drafts, inside, models, quantised, reference, serve
 
 ATTENTION = models.LINEAR[:4]
 
@@ -41,6 +44,14 @@ def test_the_launches_of_a_quantised_layer_with_adapters(int4, names, most):
     assert in_layers / layers + 2 == most
 
 
+def is_wrong(engine, names, prompts):
+    """Noise can make the norm's mean square negative, and the server then refuses to answer."""
+    try:
+        return engine.compare(names, prompts, new_tokens=2).error > TOLERANCE
+    except EngineError as error:
+        return "The model computed NaN" in str(error)
+
+
 def test_each_broken_fused_kernel_fails_the_comparison(int4):
     for names, kernels in (
         (["a"], ("fused_norm", "fused_rope", "fused_swiglu", "fused_row")),
@@ -49,7 +60,23 @@ def test_each_broken_fused_kernel_fails_the_comparison(int4):
         prompts = [reference.prompt(2, seed) for seed in range(len(names))]
         for kernel in kernels:
             with int4.breaking(kernel):
-                assert int4.compare(names, prompts, new_tokens=2).error > TOLERANCE, kernel
+                assert is_wrong(int4, names, prompts), kernel
+
+
+def test_projections_whose_segments_have_different_codecs_are_fused():
+    model = quantised.llama(num_hidden_layers=1)
+    made = quantised.compressed(model, "w4a16", w8a8="(v|up)_proj")
+    with serve(made.folder, adapters={"a": models.adapter(model)}) as engine:
+        engine.model = made.twin
+        for names in ["a"], ["a", None]:
+            assert_only_fused(steps_after_the_prompt(engine, names, 2))
+        launched, (checked,), (specs,) = (
+            engine.since_launch(),
+            *map(engine.in_workers, (inside.checked_variants, inside.specs)),
+        )
+    assert [codec.name for codec, _ in of_kind(FusedQkv, specs)[0].qkv_proj.segments] == ["int4", "int8"]
+    assert [codec.name for codec, _ in of_kind(FusedSwiglu, specs)[0].gate_up_proj.segments] == ["int4", "int8"]
+    assert launched.variants <= checked, "\n".join(launched.variants - checked)
 
 
 def test_a_hook_on_a_layer_still_sees_each_step(int4):
@@ -86,19 +113,103 @@ def biased_llama():
 
 def half_turned():
     config = transformers.Phi3Config(**models.SIZES, partial_rotary_factor=0.5, pad_token_id=0)
-    return models.tiny(config), ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"], {"fused.swiglu"}
+    return models.tiny(config), ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"], {"fused.qkv", "fused.swiglu"}
 
 
 def qwen3_moe():
-    return models.qwen3_moe(), ATTENTION, {"fused.qkv"}
+    return models.qwen3_moe(), [*ATTENTION, "gate"], {"fused.qkv", "fused.moe"}
 
 
 def qwen3_5():
-    return models.qwen3_5(), "all-linear", {"fused.swiglu"}
+    return models.qwen3_5(), "all-linear", {"fused.qkv", "fused.gdn", "fused.swiglu"}
+
+
+def qwen3_5_moe():
+    """The adapter covers the shared expert and the routed ones."""
+    targets = [*models.LINEAR, "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]
+    return models.qwen3_5_moe(), targets, {"fused.qkv", "fused.gdn", "fused.moe"}
+
+
+def assert_only_fused(kernels):
+    """Checks that none of the kernels whose work the fused step does ran by itself."""
+    assert not [name for name in kernels if name.startswith(("lora_", "rms_norm", "rotate_qk", "gated_"))], kernels
+
+
+def steps_after_the_prompt(engine, names, new_tokens, **options):
+    """Compares answers with transformers and peft, and returns the kernels of every step but the prefill."""
+    kernels = []
+    for tokens in 1, new_tokens:
+        engine.flush_cache()
+        with engine.recording() as ran:
+            assert_right(engine.compare(names, new_tokens=tokens, **options))
+        kernels.append(ran.kernels)
+    return kernels[1] - kernels[0]
+
+
+@pytest.mark.parametrize("build", [pytest.param(qwen3_5, marks=pytest.mark.full), qwen3_5_moe])
+def test_all_of_qwen3_5_is_fused(build):
+    model, targets, ops = build()
+    with serve(model, adapters={"a": models.adapter(model, target_modules=targets)}) as engine:
+        kernels = steps_after_the_prompt(engine, ["a", None], 3)
+        assert kernels["fused_linear"] and fused(engine.since_launch()) == {"fused.norm", *ops}
+    assert_only_fused(kernels)
+
+
+def llama():
+    return models.llama(), models.LINEAR, {"fused.qkv", "fused.swiglu"}
+
+
+@pytest.mark.parametrize("build", [qwen3_5, *(pytest.param(x, marks=pytest.mark.full) for x in (llama, qwen3_5_moe))])
+def test_verify_steps_are_fused_with_adapters(build):
+    """N-grams have no draft model, so every step after the prefill is a verify step."""
+    model, targets, ops = build()
+    with serve(model, adapters={"a": models.adapter(model, target_modules=targets)}, **drafts.ngram(model)) as engine:
+        assert_only_fused(steps_after_the_prompt(engine, ["a", None], 3, score_prompt=False))
+        launched, (checked,) = engine.since_launch(), engine.in_workers(inside.checked_variants)
+    assert launched.ops["paged_attention.verify"] and not launched.ops["paged_attention.decode"]
+    assert fused(launched) == {"fused.norm", *ops}
+    assert launched.variants <= checked, "\n".join(launched.variants - checked)
+
+
+def _keep_captures(scheduler):
+    """Keeps what each verify step hands to the draft model for its first token, which is the last accepted one."""
+    body, scheduler.captures = scheduler.tp_worker.model_runner.model.model, {}
+
+    def keep(_, arguments, keywords, result):
+        batch = keywords.get("forward_batch") or arguments[2]
+        if batch.forward_mode.is_target_verify():
+            scheduler.captures[int(batch.positions[0])] = [layer[0].float().cpu() for layer in result[1]]
+
+    body.register_forward_hook(keep, with_kwargs=True)
+
+
+def _transformers_hidden_states(engine, model, adapter, ids):
+    import peft
+
+    network = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(model), adapter)
+    with torch.no_grad():
+        return network(input_ids=torch.tensor([ids]), output_hidden_states=True).hidden_states
+
+
+@pytest.mark.parametrize("build", [llama, pytest.param(qwen3_moe, marks=pytest.mark.full)])
+def test_eagle3_captures_the_hidden_states_of_transformers_from_fused_steps(build):
+    (model, targets, ops), prompt = build(), reference.prompt(5)
+    adapter = models.adapter(model, target_modules=targets)
+    with serve(model, adapters={"a": adapter}, dtype="float32", **drafts.eagle3(model)) as engine:
+        engine.in_workers(_keep_captures)
+        with engine.recording() as ran:
+            result = engine.compare(["a"], [prompt], score_prompt=False)
+        (captures,) = engine.in_workers(lambda scheduler: scheduler.captures)
+        states = engine.call(_transformers_hidden_states, model, adapter, prompt + result.outputs[0]["output_ids"])
+    assert_right(result)
+    assert fused(ran) == {"fused.norm", *ops} and len(prompt) in captures
+    for position, (captured,) in captures.items():  # the draft asks for the output of layer 0
+        if position < states[1].shape[1]:
+            torch.testing.assert_close(captured, states[1][0, position], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("build", [qwen2, qwen3, biased_llama, half_turned, qwen3_moe, qwen3_5])
+@pytest.mark.parametrize("build", [qwen2, qwen3, biased_llama, half_turned, qwen3_moe, qwen3_5, qwen3_5_moe])
 def test_each_architecture_in_graphs(build):
     model, targets, ops = build()
     with serve(model, adapters={"a": models.adapter(model, target_modules=targets, std=0.1)}, graphs=True) as engine:

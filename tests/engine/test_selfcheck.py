@@ -66,13 +66,13 @@ def test_each_rank_checks_its_own_share_of_the_model(ranks):
             LoraLinear(dtype, 64, (256 // ranks,), 8),
         }
         if ranks == 1:
-            attended, within = Projection(64, rank=8), Projection(128, rank=8)  # q, k and v are 128 wide too
-            rotation = within, (4, 2), True, False, torch.float32
+            qkv_proj, o_proj = Projection(64, (64, 32, 32), rank=8), Projection(64, (64,), rank=8)
+            gate_up_proj, down_proj = Projection(64, (128, 128), rank=8), Projection(128, (64,), rank=8)
             right |= {
-                FusedQkv(dtype, 64, 0.0, None, False, *rotation),
-                FusedQkv(dtype, 64, 0.0, within, True, *rotation),
-                FusedSwiglu(dtype, 64, 0.0, attended, True, within),
-                FusedNorm(dtype, 64, 0.0, within, True),
+                FusedQkv(dtype, 64, 0.0, None, 0, qkv_proj, head_size=16, rotary=16),
+                FusedQkv(dtype, 64, 0.0, down_proj, 1, qkv_proj, head_size=16, rotary=16),
+                FusedSwiglu(dtype, 64, 0.0, o_proj, 1, gate_up_proj),
+                FusedNorm(dtype, 64, 0.0, down_proj, 1),
             }
         assert list(map(set, engine.in_workers(inside.specs))) == [right] * ranks
         assert engine.log.count("lora.linear=triton") == ranks

@@ -34,7 +34,7 @@ def unloaded(folder, lora_rank=0, **flags):
 def examples_in_16_bits(name):
     examples = ops.examples()[name]
     packed = [layer for layer in of_kind(ExpertLayer, examples) if layer.formats != (PLAIN, PLAIN)]
-    packed += [each for each in of_kind(FusedBlockSpec, examples) if getattr(each, "after", each.before).format]
+    packed += [each for each in of_kind(FusedBlockSpec, examples) if each.is_quantised]
     return set(examples) - {*of_kind(QuantMatmul, examples), *packed}
 
 

@@ -13,7 +13,7 @@ from sglang_xpu.ops.dit.spec import DitBlock
 from sglang_xpu.ops.expert_lora.spec import ExpertLora
 from sglang_xpu.ops.experts.layout import Nonlinearity
 from sglang_xpu.ops.experts.spec import ExpertLayer
-from sglang_xpu.ops.fused.spec import FusedNorm, FusedQkv, FusedSwiglu, Projection
+from sglang_xpu.ops.fused.spec import FusedGdn, FusedMoe, FusedNorm, FusedQkv, FusedSwiglu, Projection
 from sglang_xpu.ops.gdn.spec import GatedDelta
 from sglang_xpu.ops.kv_cache.spec import KvStore
 from sglang_xpu.ops.lora.spec import LoraEmbedding, LoraLinear
@@ -41,7 +41,13 @@ DELTA, CONVOLUTION = GatedDelta(BF16, (16, 16), (128, 128), 4), Convolution(BF16
 ADAPTED_EXPERTS = ExpertLora(BF16, 128, 8, 2048, 768, rank=16, slots=8)
 DIT = DitBlock(BF16, hidden=5376, intermediate=14336, heads=56, head_size=128, rotary=96)
 GATE_UP = LoraLinear(BF16, 896, (4864, 4864), 16, feeds_silu=True)
-MLP = Projection(4864, rank=16)
+OUT_PROJ = Projection(2048, (1024,), rank=16)
+
+
+def adapted(*widths: int) -> Projection:
+    """Returns an input projection with LoRA, for the fused ops."""
+    return Projection(1024, widths, rank=16)
+
 
 LAYERS = {
     "int4": ("quant.int4", QuantMatmul(BF16, 3072, 2048, INT4)),
@@ -70,11 +76,17 @@ LAYERS = {
     "attention.dense": ("attention.dense", Attention(BF16, 12, 128)),
     "attention.packed": ("attention.packed", Attention(BF16, 12, 128)),
     "attention.chunk": ("attention.chunk", Attention(BF16, 12, 128)),
-    "fused.norm": ("fused.norm", FusedNorm(BF16, 896, 0.0, replace(MLP, format=INT4), True)),
-    "fused.swiglu": ("fused.swiglu", FusedSwiglu(BF16, 1024, 1.0, Projection(2048, rank=16), True, MLP)),
-    "fused.qkv": (
+    "fused.norm": ("fused.norm", FusedNorm(BF16, 896, 0.0, Projection.of(4864, (896,), INT4, rank=16), 1)),
+    "fused.swiglu": ("fused.swiglu", FusedSwiglu(BF16, 1024, 1.0, OUT_PROJ, 1, adapted(4864, 4864))),
+    "fused.qkv": ("fused.qkv", FusedQkv(BF16, 1024, 0.0, OUT_PROJ, 1, adapted(2048, 1024, 1024), 128, 128, True, 0.0)),
+    "gated fused.qkv": (
         "fused.qkv",
-        FusedQkv(BF16, 1024, 0.0, MLP, True, Projection(4096, rank=16), (16, 8), True, True, FP32),
+        FusedQkv(BF16, 1024, 1.0, OUT_PROJ, 1, adapted(4096, 512, 512), 256, 64, qk_shift=1.0, gated=True),
+    ),
+    "fused.gdn": ("fused.gdn", FusedGdn(BF16, 1024, 1.0, OUT_PROJ, 2, adapted(*[2048] * 4), adapted(16, 16))),
+    "fused.moe": (
+        "fused.moe",
+        FusedMoe(BF16, 2048, 1.0, None, 1, Projection(2048, (256,)), Projection(2048, (512, 512))),
     ),
     "norm.rms": ("norm.rms", Norm(BF16, 896)),
     "norm.add_rms": ("norm.add_rms", ResidualNorm(BF16, 2560, 1.0)),

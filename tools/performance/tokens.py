@@ -28,7 +28,7 @@ PARTS = {
 }
 GAPS = "Between kernels"
 # With one request, these kernels also compute a matmul, so the plot counts them as matmuls.
-WITH_MATMUL = {"Llama-3.1-8B": ("fused_rope", "fused_swiglu"), "Qwen3.5-27B": ("fused_swiglu",)}
+WITH_MATMUL = {"Llama-3.1-8B": ("fused_rope", "fused_swiglu"), "Qwen3.5-27B": ("fused_swiglu", "fused_linear")}
 
 
 def _rows() -> dict[Key, Row]:

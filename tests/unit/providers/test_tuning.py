@@ -7,6 +7,7 @@ import math
 
 import pytest
 import torch
+from torch.utils._pytree import tree_flatten_with_path
 from torch.utils.flop_counter import FlopCounterMode
 
 from sglang_xpu import device, ops, providers
@@ -70,8 +71,9 @@ def test_a_faster_value_that_is_wrong_is_dropped(file):
 
 
 def fused(width, form=None):
-    layer = Projection(width, form, rank=4)
-    return FusedNorm(torch.float32, width, 0.0, layer, True), FusedSwiglu(torch.float32, width, 0.0, layer, True, layer)
+    out_proj, gate_up_proj = (Projection.of(width, widths, form, rank=4) for widths in ((width,), (width, width)))
+    common = torch.float32, width, 0.0, out_proj, 1
+    return FusedNorm(*common), FusedSwiglu(*common, gate_up_proj)
 
 
 def test_a_table_is_timed_and_checked_in_each_op_that_it_changes(file):
@@ -179,7 +181,8 @@ def test_a_candidate_that_spoils_the_device_ends_the_run(file, monkeypatch):
 def test_what_is_timed_is_laid_out_as_what_is_checked(op):
     def layout(make):
         given = {name: value() if name == "base" else value for name, value in op.edge_cases[0].build(make).items()}
-        return {name: (x.shape, x.stride(), x.dtype) for name, x in given.items() if isinstance(x, torch.Tensor)}
+        leaves, _ = tree_flatten_with_path(given)
+        return {path: (x.shape, x.stride(), x.dtype) for path, x in leaves if isinstance(x, torch.Tensor)}
 
     assert layout(inputs.OnDevice("cpu", op.edge_cases[0].dtype)) == layout(Maker("cpu", op.edge_cases[0].dtype)) != {}
 

@@ -1,17 +1,19 @@
-"""The ops of the fused decode step, which runs a decoder layer for a few tokens in as few launches as possible.
+"""The ops of the fused step, which runs a decoder layer for a few tokens in as few launches as possible.
 
-Each op runs the projection before a norm (o_proj or down_proj) and adds the residual, if it is given them, and then
-applies the RMS norm. The projections include their LoRA updates.
+A layer has two blocks, such as attention and an MLP. Each op crosses the boundary between two blocks. It runs the
+output projection of the first, adds the residual, applies the RMS norm, and runs the input projections of the second.
+Every projection includes its LoRA update. The ops are named after the block that they open:
 
-norm     ends there.
-qkv      continues with the qkv projection, the QK norm if there is one, and rope.
-swiglu   continues with the MLP's gate and up projection, and silu(gate) * up.
+norm     stops after the norm, for the final norm or a block that is not fused.
+qkv      runs the qkv projection, the QK norm if there is one, and rope.
+gdn      runs the two input projections of a gated delta net.
+swiglu   runs the gate and up projection, and silu(gate) * up.
+moe      runs the router's projection, and the shared expert's SwiGLU and gate if there is a shared expert.
 """
 
 from sglang_xpu.ops.core.op import Op
 from sglang_xpu.ops.fused import cases, fallback, reference
 from sglang_xpu.ops.fused.kernels import dispatch
-from sglang_xpu.ops.fused.spec import FusedNorm, FusedQkv, FusedSwiglu
 
 OPS = tuple(
     Op(
@@ -19,8 +21,8 @@ OPS = tuple(
         getattr(reference.STEPS, name),
         getattr(fallback.STEPS, name),
         getattr(dispatch, name),
-        cases.of(name, spec),
+        cases.of(name),
         bounds=reference.BOUNDS[name],
     )
-    for name, spec in (("norm", FusedNorm), ("qkv", FusedQkv), ("swiglu", FusedSwiglu))
+    for name in ("norm", "qkv", "gdn", "swiglu", "moe")
 )

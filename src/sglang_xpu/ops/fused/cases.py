@@ -1,18 +1,19 @@
-"""Test cases for the ops of the fused decode step."""
+"""Test cases for the ops of the fused step. Each is built from a spec, a number of tokens and their adapters."""
 
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sglang_xpu.ops.core.cases import EPS, FLOATS, Case, Cases, Maker, Work, case
-from sglang_xpu.ops.core.spec import BF16, FP16, FP32
-from sglang_xpu.ops.fused.layout import Linear, RmsNorm, Rotation, token_limit
-from sglang_xpu.ops.fused.spec import FusedBlockSpec, FusedQkv, Projection
+from sglang_xpu.ops.core.cases import EPS, FLOATS, Case, Cases, Maker, Work
+from sglang_xpu.ops.core.spec import BF16, FP16
+from sglang_xpu.ops.fused.layout import Linear, Pending, RmsNorm, Rope, SharedExpert, token_limit
+from sglang_xpu.ops.fused.spec import FusedBlockSpec, FusedGdn, FusedMoe, FusedNorm, FusedQkv, FusedSwiglu, Projection
 from sglang_xpu.ops.lora.cases import pool, requests
 from sglang_xpu.ops.lora.layout import Routing, StaticRouting
 from sglang_xpu.ops.quant.cases import random_weight, smaller
@@ -20,178 +21,243 @@ from sglang_xpu.ops.rope.cases import POSITIONS
 from sglang_xpu.weights.codecs.fp8 import Fp8
 from sglang_xpu.weights.codecs.int4 import Int4
 from sglang_xpu.weights.codecs.int8 import Int8
-from sglang_xpu.weights.weight import Segment
+from sglang_xpu.weights.codecs.plain import PLAIN
+from sglang_xpu.weights.weight import Weight
 
 Sizes = tuple[int, ...]
+Arguments = dict[str, Any]
 LONG_INPUTS = 4352  # with this many inputs, the shrink's loop runs more than once at Intel's tiles
 
 
-def _linear(make: Maker, layer: Projection, inputs: int, widths: Sizes, ranks: Sizes) -> Linear:
-    factors = pool(make, inputs, widths, layer.rank, ranks) if layer.rank else {}
-    if layer.format is None:
-        weight = make.normal(sum(widths), inputs, std=inputs**-0.5)
-        bias = make.normal(sum(widths)) if layer.bias else None
-        return Linear(functools.partial(F.linear, weight=weight, bias=bias), layer.bias, **factors)
-    return Linear(random_weight(make, layer.format, sum(widths), inputs, bias=layer.bias), layer.bias, **factors)
+def _linear(make: Maker, layer: Projection, ranks: Sizes) -> Linear:
+    factors = pool(make, layer.inputs, layer.widths, layer.rank, ranks) if layer.rank else {}
+    if not layer.segments:
+        weight = make.normal(sum(layer.widths), layer.inputs, std=layer.inputs**-0.5)
+        bias = make.normal(sum(layer.widths)) if layer.bias else None
+        return Linear(functools.partial(F.linear, weight=weight, bias=bias), layer.widths, layer.bias, **factors)
+    widths = iter(layer.widths)
+    segments = [
+        random_weight(make, codec, sum(itertools.islice(widths, slices)), layer.inputs, bias=layer.bias)
+        for codec, slices in layer.segments
+    ]
+    return Linear(Weight(tuple(segments)), layer.widths, layer.bias, **factors)
 
 
-def norm(
-    make: Maker, tokens: int, width: int, before: Projection | None, ranks: Sizes, adds: bool = True, shift: float = 0.0
-) -> dict[str, Any]:
+def _rope(make: Maker, spec: FusedQkv) -> Rope:
+    angles = torch.rand(POSITIONS, spec.rotary // 2, generator=make.generator) * 6
+    cache = make.put(torch.cat([angles.cos(), angles.sin()], 1).to(spec.cache_dtype))
+    if spec.qk_shift is None:
+        return Rope(spec.head_size, cache, spec.neox, gated=spec.gated)
+    q_norm, k_norm = (RmsNorm(make.normal(spec.head_size), EPS, spec.qk_shift) for _ in "qk")
+    return Rope(spec.head_size, cache, spec.neox, q_norm, k_norm, spec.gated)
+
+
+def build(make: Maker, spec: FusedBlockSpec, tokens: int, ranks: Sizes) -> Arguments:
     """The tokens take adapters of the given `ranks` in turn. If `ranks` is empty, the batch has no LoRA routing."""
+    x = make.normal(tokens, spec.out_proj.inputs if spec.out_proj else spec.hidden)
+    addends = [make.normal(tokens, spec.hidden) for _ in range(spec.addends)]
     routing = StaticRouting(tokens, len(ranks), make.device).update(requests(tokens, 1, ranks)) if ranks else None
-    return {
-        "x": make.normal(tokens, before.size if before else width),
-        "before": before and _linear(make, before, before.size, (width,), ranks),
-        "residual": make.normal(tokens, width) if adds else None,
-        "gain": RmsNorm(make.normal(width, std=0.5), EPS, shift),
+    layers = {name: _linear(make, layer, ranks) for name, layer in spec.projections.items()}
+    arguments: Arguments = {
+        "pending": Pending(x, layers.pop("out_proj", None), *addends),
+        "norm": RmsNorm(make.normal(spec.hidden, std=0.5), EPS, spec.shift),
         "routing": routing,
     }
+    if isinstance(spec, FusedQkv):
+        positions = make.put(torch.randint(POSITIONS, (tokens,), generator=make.generator))
+        arguments |= {"rope": _rope(make, spec), "positions": positions}
+    if isinstance(spec, FusedMoe):
+        shared_proj = layers.pop("shared_proj", None)
+        arguments["shared"] = shared_proj and SharedExpert(
+            shared_proj, make.normal(1, spec.hidden, std=spec.hidden**-0.5)
+        )
+    return arguments | layers
 
 
-def swiglu(make: Maker, after: Projection, **kwargs: Any) -> dict[str, Any]:
-    layer = _linear(make, after, kwargs["width"], (after.size, after.size), kwargs["ranks"])
-    return norm(make, **kwargs) | {"after": layer, "width": after.size}
+def _max_rank(spec: FusedBlockSpec) -> int:
+    return max((layer.rank for layer in spec.projections.values()), default=0)
 
 
-def qkv(
-    make: Maker,
-    after: Projection,
-    heads: tuple[int, int],
-    neox: bool = True,
-    normed: bool = False,
-    cache: torch.dtype = FP32,
-    **kwargs: Any,
-) -> dict[str, Any]:
-    """`heads` counts the q and the KV heads, and `cache` is the dtype of the cos/sin cache."""
-    size = after.size // (heads[0] + 2 * heads[1])
-    angles = torch.rand(POSITIONS, size // 2, generator=make.generator) * 6
-    positions = make.put(torch.randint(POSITIONS, (kwargs["tokens"],), generator=make.generator))
-    rotation = Rotation(*heads, positions, make.put(torch.cat([angles.cos(), angles.sin()], 1).to(cache)), neox)
-    if normed:
-        rotation = rotation._replace(q_weight=make.normal(size), k_weight=make.normal(size), eps=EPS)
-    layer = _linear(make, after, kwargs["width"], rotation.widths, kwargs["ranks"])
-    return norm(make, **kwargs) | {"after": layer, "rotation": rotation}
+def case(spec: FusedBlockSpec, tokens: int, ranks: Sizes = (), builder: Callable[..., Arguments] = build) -> Case:
+    fields = {"tokens": tokens, "ranks": ranks} | {name: value for name, value in vars(spec).items() if name != "dtype"}
+    label = " ".join(f"{name}={str(value).replace(' ', '')}" for name, value in fields.items())
+    return Case(label, spec.dtype, lambda make: builder(make, spec, tokens, ranks))
 
 
-BUILDS: dict[str, Any] = {"norm": norm, "qkv": qkv, "swiglu": swiglu}
+def map_linears(arguments: Arguments, change: Callable[[Linear], Linear]) -> Arguments:
+    """Returns an op's arguments with `change` applied to each of their linear layers."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, Linear):
+            return change(value)
+        return type(value)(*map(changed, value)) if isinstance(value, Pending | SharedExpert) else value
+
+    return {name: changed(value) for name, value in arguments.items()}
 
 
-def _edges(name: str, size: int, *options: dict[str, Any]) -> list[Case]:
-    """Returns cases for each weight format, with and without adapters.
+def with_matmul(arguments: Arguments, matmul: Callable[[Tensor, Any], Tensor]) -> Arguments:
+    """Returns an op's arguments with `matmul(x, segment)`, such as oneDNN's, in place of our quantised matmuls."""
 
-    `size` is that of the projection after the norm, or 0 if there is none. The cases take `options` in turn.
-    """
-    act_order = Int4(32, zeros=True, ordered=True)
-    rows: tuple[tuple[Any, ...], ...] = (  # tokens, weight format, bias, the pool's rank, the adapters' ranks
-        (1, Int4(128), False, 16, (16,)),
-        (4, act_order, True, 40, (24, 0, 1, 40)),
-        (3, None, False, 3, (3, 0, 1)),
-        (1, act_order, True, 24, (17,)),
-        (1, Fp8(), False, 8, ()),
-        (2, Int8(), True, 0, ()),
-        (3, Int4(128), False, 8, (8, 0, 3)),
-        (2, None, True, 8, (8,)),
-    )
-    found = []
-    for (tokens, *layer, ranks), dtype, more in zip(rows, itertools.cycle(FLOATS), itertools.cycle(options)):
-        after = {"after": Projection(size, *layer)} if size else {}
-        kwargs = {"tokens": tokens, "width": 72, "before": Projection(1064, *layer), "ranks": ranks}
-        found.append(case(BUILDS[name], dtype, **kwargs | after | more))
-    return found
+    def external(linear: Linear) -> Linear:
+        if not isinstance(weight := linear.weight, Weight) or all(each.codec == PLAIN for each in weight.segments):
+            return linear
+        if len(weight.segments) == 1:
+            return linear._replace(weight=lambda x: matmul(x, weight.only))
+        return linear._replace(weight=lambda x: torch.cat([matmul(x, each) for each in weight.segments], 1))
+
+    return map_linears(arguments, external)
 
 
-_FIRST = {"before": None, "adds": False}  # a model's first norm has no projection before it and no residual
+_HIDDEN = 72
+_ACT_ORDER = Int4(32, zeros=True, ordered=True)
+_BATCHES: tuple[tuple[Any, ...], ...] = (  # tokens, codec, bias, the pool's rank, the adapters' ranks
+    (1, Int4(128), False, 16, (16,)),
+    (4, _ACT_ORDER, True, 40, (24, 0, 1, 40)),
+    (3, None, False, 3, (3, 0, 1)),
+    (1, _ACT_ORDER, True, 24, (17,)),
+    (1, Fp8(), False, 8, ()),
+    (2, Int8(), True, 0, ()),
+    (3, Int4(128), False, 8, (8, 0, 3)),
+    (2, None, True, 8, (8,)),
+)
+
+
+def _edge_cases(kind: Callable[..., FusedBlockSpec], widths: dict[str, Sizes], *options: Arguments) -> Iterator[Case]:
+    """Yields a case for each of `_BATCHES`, whose input projections have these widths. They take `options` in turn."""
+    for (tokens, *layer, ranks), dtype, more in zip(_BATCHES, itertools.cycle(FLOATS), itertools.cycle(options)):
+        hidden = more.get("hidden", _HIDDEN)
+        fields = {"hidden": hidden, "shift": 0.0, "out_proj": Projection.of(1064, (hidden,), *layer), "addends": 1}
+        fields |= {name: Projection.of(hidden, sizes, *layer) for name, sizes in widths.items()}
+        yield case(kind(dtype, **fields | more), tokens, ranks)
+
+
+def _mixed(widths: Sizes, slices: Sizes) -> Projection:
+    """Returns a projection whose two segments have different codecs, and hold these numbers of slices."""
+    return Projection(64, widths, tuple(zip((Int4(32), Int8()), slices, strict=True)), bias=True, rank=4)
+
+
+_FIRST = {"out_proj": None, "addends": 0}  # a model's first norm has no projection before it and no residual
+_ROUTER, _ADAPTED_ROUTER = (Projection.of(_HIDDEN, (6,), PLAIN, rank=rank) for rank in (0, 8))
 EDGES = {
     "norm": [
-        *_edges("norm", 0, {}, {"shift": 1.0}, {"width": 1032}, {}, _FIRST),
-        case(norm, FP16, tokens=1, width=72, before=Projection(LONG_INPUTS, rank=4), ranks=(4,)),
+        *_edge_cases(FusedNorm, {}, {}, {"shift": 1.0, "addends": 2}, {"hidden": 1032}, {}, _FIRST),
+        case(FusedNorm(FP16, _HIDDEN, 0.0, Projection(LONG_INPUTS, (_HIDDEN,), rank=4), 1), 1, (4,)),
     ],
-    "swiglu": _edges("swiglu", 43, {}, {"shift": 1.0}),
     "qkv": [
-        *_edges("qkv", 60, {"heads": (3, 1)}, {"heads": (1, 2), "normed": True}, {"heads": (3, 1), "neox": False}),
-        case(qkv, FP16, tokens=1, width=64, ranks=(8,), after=Projection(96, rank=8), heads=(1, 1), **_FIRST),
-        case(qkv, BF16, tokens=2, width=64, ranks=(), after=Projection(96), heads=(1, 1), cache=BF16, **_FIRST),
+        *_edge_cases(
+            functools.partial(FusedQkv, head_size=12, rotary=12),
+            {"qkv_proj": (24, 12, 12)},
+            {},
+            {"qk_shift": 0.0},
+            {"neox": False},
+            {"rotary": 8},
+            {"rotary": 4, "qk_shift": 1.0, "gated": True},
+        ),
+        case(FusedQkv(FP16, 64, 0.0, None, 0, Projection(64, (128, 32, 32), rank=8), 32, 8, gated=True), 1, (8,)),
+        case(FusedQkv(BF16, 64, 0.0, None, 0, Projection(64, (32,) * 3), 32, 16, neox=False, cache_dtype=BF16), 2),
+        *(case(FusedQkv(BF16, 64, 0.0, None, 1, _mixed((32, 16, 16), (2, 1)), 16, 16), n, (4,)) for n in (1, 3)),
+    ],
+    "gdn": [
+        *_edge_cases(FusedGdn, {"qkvz_proj": (9, 9, 35, 35), "ba_proj": (3, 3)}, {"shift": 1.0}, {"addends": 2}),
+        # Only one of the two projections takes LoRA, but both need the correction of the RMS factor.
+        *(
+            case(FusedGdn(BF16, 64, 1.0, Projection(64, (64,), rank=4), 1, qkvz_proj, ba_proj), 2, (4,))
+            for qkvz_proj, ba_proj in (
+                (Projection(64, (16, 16, 32, 32), rank=4), Projection.of(64, (2, 2), PLAIN)),
+                (Projection(64, (16, 16, 32, 32)), Projection.of(64, (1, 1), PLAIN, rank=4)),
+            )
+        ),
+    ],
+    "swiglu": [
+        *_edge_cases(FusedSwiglu, {"gate_up_proj": (43, 43)}, {}, {"shift": 1.0}),
+        *(case(FusedSwiglu(FP16, 64, 0.0, None, 1, _mixed((40, 40), (1, 1))), n, (3,)) for n in (1, 2)),
+    ],
+    "moe": [
+        *_edge_cases(
+            FusedMoe, {"router": (6,), "shared_proj": (43, 43)}, {"router": _ROUTER}, {}, {"shared_proj": None}
+        ),
+        case(FusedMoe(BF16, _HIDDEN, 1.0, None, 1, _ADAPTED_ROUTER, Projection(_HIDDEN, (8, 8))), 2, (8,)),
+        case(FusedMoe(FP16, 1544, 0.0, None, 1, Projection(1544, (4,)), Projection(1544, (8, 8))), 2),
     ],
 }
 
 
-def _build_kwargs(spec: FusedBlockSpec) -> dict[str, Any]:
-    kwargs = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec) if field.name != "dtype"}
+def _reduced(spec: FusedBlockSpec, inputs: int) -> FusedBlockSpec:
+    """Returns a spec with smaller layers that select the same kernels, and whose `out_proj` has about these inputs."""
+    layers = {
+        name: dataclasses.replace(layer, widths=tuple(map(smaller, layer.widths)))
+        for name, layer in spec.projections.items()
+    }
+    if spec.out_proj:
+        fewer = min(spec.out_proj.inputs, inputs + spec.out_proj.inputs % 256)
+        layers["out_proj"] = dataclasses.replace(spec.out_proj, inputs=fewer)
     if isinstance(spec, FusedQkv):
-        kwargs["cache"] = kwargs.pop("cache_dtype")
-    return kwargs
-
-
-def _projections(kwargs: dict[str, Any]) -> dict[str, Projection]:
-    return {name: layer for name, layer in kwargs.items() if isinstance(layer, Projection)}
-
-
-def checked(name: str, spec: FusedBlockSpec) -> list[Case]:
-    """Returns the self-check's cases. Only the hidden size and head size are compiled in, so other sizes are reduced.
-
-    In the last case, a quantised or LoRA `before` keeps enough inputs for split-K, and for its shrink to loop twice.
-    """
-    kwargs = _build_kwargs(spec)
-    kwargs |= {key: dataclasses.replace(layer, size=smaller(layer.size)) for key, layer in _projections(kwargs).items()}
-    if isinstance(spec, FusedQkv):
-        head_size = spec.after.size // (spec.heads[0] + 2 * spec.heads[1])
-        # Few heads, but with the same total width modulo 16, on which Triton specialises a kernel.
+        # Few heads, but with the same widths modulo 16, on which Triton specialises a kernel.
         # `n & -n` is the largest power of two that divides n.
-        heads = (2 + (spec.heads[0] + 2 * spec.heads[1] - 4) % (16 // min(head_size & -head_size, 16))), 1
-        kwargs |= {"heads": heads, "after": dataclasses.replace(spec.after, size=(heads[0] + 2) * head_size)}
-    layers = _projections(kwargs).values()
-    rank = max((layer.rank for layer in layers), default=0)
-    token_counts = (1, 2) if any(layer.format for layer in layers) else (2,)  # for the row and the tile matmul
-    batches = itertools.product(token_counts, [(), (rank, (rank + 1) // 2)] if rank else [()])
-    cases = [{"tokens": tokens, "ranks": ranks} | kwargs for tokens, ranks in batches]
-    if (before := spec.before) and (before.format or before.rank):
-        cases[-1]["before"] = dataclasses.replace(before, size=min(before.size, LONG_INPUTS + before.size % 256))
-    return [case(BUILDS[name], spec.dtype, **keywords) for keywords in cases]
+        period = spec.head_size * 16 // min(spec.head_size & -spec.head_size, 16)
+        q, k, v = ((width - 1) % period + 1 for width in spec.qkv_proj.widths)
+        q = (spec.qkv_proj.widths[0] - 1) % (4 * period) + 1 if spec.gated else q + period
+        layers["qkv_proj"] = dataclasses.replace(spec.qkv_proj, widths=(q, k, v))
+    return dataclasses.replace(spec, **layers)  # type: ignore[arg-type]
 
 
-def _with_precomputed_matmuls(name: str, make: Maker, **kwargs: Any) -> dict[str, Any]:
+def checked(spec: FusedBlockSpec) -> list[Case]:
+    """Returns the self-check's cases. If a layer has a LoRA pool, the fused step always passes a routing.
+
+    In the last case, a quantised or LoRA `out_proj` keeps enough inputs for split-K, and for its shrink to loop twice.
+    """
+    ranks = (rank, (rank + 1) // 2) if (rank := _max_rank(spec)) else ()
+    is_long = spec.out_proj is not None and (spec.out_proj.is_quantised or spec.out_proj.rank)
+    batch = case(_reduced(spec, LONG_INPUTS if is_long else 512), 2, ranks)
+    if spec.is_quantised:
+        return [case(_reduced(spec, 512), 1, ranks), batch]  # for the row and the tile matmul
+    return [batch]
+
+
+def _with_stored_products(make: Maker, spec: FusedBlockSpec, tokens: int, ranks: Sizes) -> Arguments:
     """Builds a case whose external matmuls return stored results, as their time would hide that of our launches."""
-    arguments = BUILDS[name](make, **kwargs)
-    for key, inputs in ("before", arguments["x"].shape[1]), ("after", kwargs["width"]):
-        if (layer := arguments.get(key)) and not isinstance(layer.weight, Segment):
-            result = layer.weight(make.normal(kwargs["tokens"], inputs))
-            arguments[key] = layer._replace(weight=lambda x, result=result: result)
-    return arguments
+
+    def stored(linear: Linear) -> Linear:
+        if isinstance(linear.weight, Weight):
+            return linear
+        product = make.normal(tokens, sum(linear.widths))
+        return linear._replace(weight=lambda x: product)
+
+    return map_linears(build(make, spec, tokens, ranks), stored)
 
 
-def timed(name: str, spec: FusedBlockSpec) -> list[Case]:
-    kwargs = _build_kwargs(spec)
-    rank = max((layer.rank for layer in _projections(kwargs).values()), default=0)
-    batches = ((tokens, (rank,) * min(tokens, 4) if rank else ()) for tokens in (1, min(8, token_limit(rank))))
-    build = functools.partial(_with_precomputed_matmuls, name)
-    return [case(build, spec.dtype, tokens=tokens, ranks=ranks, **kwargs) for tokens, ranks in batches]
+def timed_batch(spec: FusedBlockSpec, tokens: int) -> Case:
+    """Returns a case at the layer's real size, with up to four adapters if it has a LoRA pool."""
+    rank = _max_rank(spec)
+    return case(spec, tokens, (rank,) * min(tokens, 4) if rank else (), _with_stored_products)
 
 
-def decoding(name: str, spec: FusedBlockSpec) -> list[Case]:
+def timed(spec: FusedBlockSpec) -> list[Case]:
+    return [timed_batch(spec, tokens) for tokens in (1, min(8, token_limit(_max_rank(spec))))]
+
+
+def decoding(spec: FusedBlockSpec) -> list[Case]:
     """Returns no cases if the op includes a quantised matmul.
 
     Nearly all of its memory traffic is then the weight's, and those tiles are tuned under `quant`.
     """
-    return [] if any(layer.format for layer in _projections(_build_kwargs(spec)).values()) else timed(name, spec)
+    return [] if spec.is_quantised else timed(spec)
 
 
-def work(x: Tensor, routing: Routing | None, **others: Any) -> Work:
-    total_rank, moved = sum({run.slot: run.rank for run in routing.runs}.values()) if routing else 0, x.nbytes
-    for weight, _, a, b in (layer for layer in others.values() if isinstance(layer, Linear)):
-        moved += weight.nbytes if isinstance(weight, Segment) else 0
+def work(pending: Pending, routing: Routing | None, shared: SharedExpert | None = None, **others: Any) -> Work:
+    layers = pending.out_proj, shared and shared.gate_up_proj, *others.values()
+    total_rank = sum({run.slot: run.rank for run in routing.runs}.values()) if routing else 0
+    moved = pending.x.nbytes
+    for weight, _, _, a, b in (layer for layer in layers if isinstance(layer, Linear)):
+        moved += weight.nbytes if isinstance(weight, Weight) else 0
         if a is not None and b is not None:
             moved += total_rank * (a[0].nbytes + b[0].nbytes) // b.shape[2]
     return Work(moved)
 
 
-def of(name: str, kind: type[FusedBlockSpec]) -> Cases[FusedBlockSpec]:
-    """Returns the cases of the op `fused.<name>`, whose spec is of this kind."""
-    return Cases(
-        kind,
-        edge_cases=EDGES[name],
-        checked=functools.partial(checked, name),
-        timed=functools.partial(timed, name),
-        decoding=functools.partial(decoding, name),
-        work=work,
-    )
+SPECS = {"norm": FusedNorm, "qkv": FusedQkv, "gdn": FusedGdn, "swiglu": FusedSwiglu, "moe": FusedMoe}
+
+
+def of(name: str) -> Cases[Any]:
+    """Returns the cases of the op `fused.<name>`."""
+    return Cases(SPECS[name], edge_cases=EDGES[name], checked=checked, timed=timed, decoding=decoding, work=work)

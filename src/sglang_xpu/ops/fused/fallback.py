@@ -1,4 +1,4 @@
-"""The ops of the fused decode step in vectorised torch, built from the fallbacks of the ops that they combine.
+"""The ops of the fused step in vectorised torch, built from the fallbacks of the ops that they combine.
 
 A server never calls these: if it cannot use the fused kernels, it runs SGLang's layers one by one.
 """

@@ -1,4 +1,4 @@
-"""The references for the ops of the fused decode step, built from the references of the ops that they combine.
+"""The references for the ops of the fused step, built from the references of the ops that they combine.
 
 `BOUNDS` follows the same steps with estimates of the rounding error, to find how far a kernel's result may be off.
 """
@@ -11,24 +11,46 @@ import torch
 from torch import Tensor
 
 from sglang_xpu.ops.activation import reference as activation
-from sglang_xpu.ops.core.estimate import Estimate
-from sglang_xpu.ops.fused.layout import Linear, RmsNorm, Rotation
+from sglang_xpu.ops.core.estimate import Estimate, apply_elementwise
+from sglang_xpu.ops.fused.layout import Linear, Pending, RmsNorm, Rope, SharedExpert
 from sglang_xpu.ops.lora import reference as lora
 from sglang_xpu.ops.lora.layout import Routing
-from sglang_xpu.ops.norm import reference as norm
+from sglang_xpu.ops.norm import reference as norms
 from sglang_xpu.ops.quant import reference as quant
-from sglang_xpu.ops.rope import reference as rope
-from sglang_xpu.weights.weight import Segment
+from sglang_xpu.ops.rope import reference as ropes
+from sglang_xpu.weights.weight import Segment, Weight
 
 Step = Callable[..., Any]
-Pair = tuple[Tensor, Tensor]
+
+
+def _edges(linear: Linear) -> tuple[int, ...]:
+    return 0, *itertools.accumulate(linear.widths)
+
+
+def _gates_last(qkv: Tensor, qkv_proj: Linear, rope: Rope) -> Tensor:
+    """Moves the output gates from between the heads of q to the end, if there are any."""
+    if not rope.gated:
+        return qkv
+    q_and_gates, k, v = qkv.split(qkv_proj.widths, 1)
+    q, gates = q_and_gates.unflatten(1, (-1, 2, rope.head_size)).unbind(2)
+    return torch.cat([q.flatten(1), k, v, gates.flatten(1)], 1)
+
+
+def _q_and_k(qkv: Tensor, qkv_proj: Linear, rope: Rope) -> tuple[Tensor, Tensor]:
+    """Returns views of q and k by head, in the result of `_gates_last`."""
+    q_width, k_width = qkv_proj.widths[0] // (2 if rope.gated else 1), qkv_proj.widths[1]
+    q, k = qkv[:, :q_width], qkv[:, q_width : q_width + k_width]
+    return q.unflatten(1, (-1, rope.head_size)), k.unflatten(1, (-1, rope.head_size))
+
+
+def _gain(norm: RmsNorm) -> Tensor:
+    return norm.shift + norm.weight.float()
 
 
 class Steps(NamedTuple):
     """The fused ops, composed of the given implementations of their steps.
 
-    Each op returns its result and the new residual, and changes none of its arguments. `before` is the projection
-    before the norm, and `after` is the one after it. `width` is that of the gate.
+    Each op returns its results and then the new residual, and changes none of its arguments.
     """
 
     matmul: Step
@@ -38,105 +60,145 @@ class Steps(NamedTuple):
     qk_norm_rope: Step
     gated: Step
 
-    def _project(self, x: Tensor, layer: Linear, routing: Routing | None, *widths: int) -> Tensor:
-        weight, _, a, b = layer
-        out = self.matmul(x, weight) if isinstance(weight, Segment) else weight(x)
-        if routing is None or a is None:
+    def _project(self, x: Tensor, linear: Linear, routing: Routing | None) -> Tensor:
+        if isinstance(linear.weight, Weight):
+            out = torch.cat([self.matmul(x, segment) for segment in linear.weight.segments], 1)
+        else:
+            out = linear.weight(x)
+        if routing is None or linear.a is None:
             return out
-        edges = 0, *itertools.accumulate(widths or out.shape[1:])
-        return self.lora(lambda: out, x, a, b, edges, routing)
+        return self.lora(lambda: out, x, linear.a, linear.b, _edges(linear), routing)
 
-    def norm(
-        self, x: Tensor, before: Linear | None, residual: Tensor | None, gain: RmsNorm, routing: Routing | None
-    ) -> Pair:
-        x = x.clone() if before is None else self._project(x, before, routing)
-        residual = torch.zeros_like(x) if residual is None else residual.clone()
-        self.add_rms(x, residual, *gain)
+    def _swiglu(self, x: Tensor, gate_up_proj: Linear, routing: Routing | None) -> Tensor:
+        out = x.new_empty((len(x), gate_up_proj.widths[0]))
+        self.gated(self._project(x, gate_up_proj, routing), out, "silu")
+        return out
+
+    def norm(self, pending: Pending, norm: RmsNorm, routing: Routing | None) -> tuple[Tensor, Tensor]:
+        x = pending.x.clone() if pending.out_proj is None else self._project(pending.x, pending.out_proj, routing)
+        x = x if pending.routed is None else x + pending.routed
+        residual = torch.zeros_like(x) if pending.residual is None else pending.residual.clone()
+        self.add_rms(x, residual, *norm)
         return x, residual
 
     def qkv(
-        self,
-        x: Tensor,
-        before: Linear | None,
-        residual: Tensor | None,
-        gain: RmsNorm,
-        routing: Routing | None,
-        after: Linear,
-        rotation: Rotation,
-    ) -> Pair:
-        x, residual = self.norm(x, before, residual, gain, routing)
-        out, size = self._project(x, after, routing, *rotation.widths), rotation.cache.shape[1]
-        q, k, _ = (part.unflatten(1, (-1, size)) for part in out.split(rotation.widths, 1))
-        if rotation.q_weight is None:
-            self.rope(q, k, rotation.positions, rotation.cache, size, rotation.neox)
+        self, pending: Pending, norm: RmsNorm, routing: Routing | None, qkv_proj: Linear, rope: Rope, positions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`positions` is int64 [tokens]."""
+        x, residual = self.norm(pending, norm, routing)
+        out = _gates_last(self._project(x, qkv_proj, routing), qkv_proj, rope)
+        q, k = _q_and_k(out, qkv_proj, rope)
+        if rope.q_norm and rope.k_norm:
+            gains = _gain(rope.q_norm), _gain(rope.k_norm)
+            self.qk_norm_rope(q, k, *gains, positions, rope.cache, rope.neox, rope.q_norm.eps)
         else:
-            weights = rotation.q_weight, rotation.k_weight
-            self.qk_norm_rope(q, k, *weights, rotation.positions, rotation.cache, rotation.neox, rotation.eps)
+            self.rope(q, k, positions, rope.cache, rope.head_size, rope.neox)
         return out, residual
+
+    def gdn(
+        self, pending: Pending, norm: RmsNorm, routing: Routing | None, qkvz_proj: Linear, ba_proj: Linear
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        x, residual = self.norm(pending, norm, routing)
+        return self._project(x, qkvz_proj, routing), self._project(x, ba_proj, routing), residual
 
     def swiglu(
-        self,
-        x: Tensor,
-        before: Linear | None,
-        residual: Tensor | None,
-        gain: RmsNorm,
-        routing: Routing | None,
-        after: Linear,
-        width: int,
-    ) -> Pair:
-        x, residual = self.norm(x, before, residual, gain, routing)
-        self.gated(self._project(x, after, routing, width, width), out := x.new_empty((len(x), width)), "silu")
-        return out, residual
+        self, pending: Pending, norm: RmsNorm, routing: Routing | None, gate_up_proj: Linear
+    ) -> tuple[Tensor, Tensor]:
+        x, residual = self.norm(pending, norm, routing)
+        return self._swiglu(x, gate_up_proj, routing), residual
+
+    def moe(
+        self, pending: Pending, norm: RmsNorm, routing: Routing | None, router: Linear, shared: SharedExpert | None
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+        """Returns the norm's output, the router's logits, the input of the shared down_proj, and the residual."""
+        x, residual = self.norm(pending, norm, routing)
+        logits = self._project(x, router, routing)
+        if shared is None:
+            return x, logits, None, residual
+        factor = (x.float() @ shared.gate.float().T).sigmoid()
+        return x, logits, (self._swiglu(x, shared.gate_up_proj, routing) * factor).to(x.dtype), residual
 
 
-STEPS = Steps(quant.linear, lora.linear, norm.add_rms, rope.rope, rope.qk_norm_rope, activation.gated)
+STEPS = Steps(quant.linear, lora.linear, norms.add_rms, ropes.rope, ropes.qk_norm_rope, activation.gated)
 
 
-def _projected(x: Estimate, layer: Linear, routing: Routing | None, dtype: torch.dtype, *widths: int) -> Estimate:
+def _projected(x: Estimate, linear: Linear, routing: Routing | None, dtype: torch.dtype) -> Estimate:
     """Estimates `Steps._project`. An external matmul must be a `functools.partial` of `F.linear`, as in the cases."""
-    weight: Any = layer.weight
-    if not isinstance(weight, Segment):
-        weight = Segment.plain(weight.keywords["weight"], bias=weight.keywords["bias"])
-    out = quant.estimate(x, weight, dtype)
-    if routing is None or layer.a is None or layer.b is None:
+    weight: Any = linear.weight
+    segments = weight.segments if isinstance(weight, Weight) else [Segment.plain(*weight.keywords.values())]
+    values, variances = zip(*(quant.estimate(x, segment, dtype) for segment in segments), strict=True)
+    out = Estimate(torch.cat(values, 1), torch.cat(variances, 1))
+    if routing is None or linear.a is None or linear.b is None:
         return out
-    return lora.estimate(out, x, layer.a, layer.b, (0, *itertools.accumulate(widths or [weight.outputs])), routing)
+    return lora.estimate(out, x, linear.a, linear.b, _edges(linear), routing)
 
 
-def _normed(x: Estimate, gain: Tensor, eps: float, dtype: torch.dtype) -> Estimate:
-    return x.times((x.value.square().mean(-1, keepdim=True) + eps).rsqrt() * gain).rounded(dtype)
+def _normed(x: Estimate, norm: RmsNorm, dtype: torch.dtype) -> Estimate:
+    return x.times((x.value.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * _gain(norm)).rounded(dtype)
 
 
-def _norm(
-    x: Tensor, before: Linear | None, residual: Tensor | None, gain: RmsNorm, routing: Routing | None
-) -> tuple[Estimate, Estimate]:
-    stream = Estimate.exact(x) if before is None else _projected(Estimate.exact(x), before, routing, x.dtype)
-    stream = (stream if residual is None else stream.plus(Estimate.exact(residual))).rounded(x.dtype)
-    return _normed(stream, gain.shift + gain.weight.float(), gain.eps, x.dtype), stream
+def _add_norm(pending: Pending, norm: RmsNorm, routing: Routing | None) -> tuple[Estimate, Estimate]:
+    """Estimates `Steps.norm`."""
+    hidden, dtype = Estimate.exact(pending.x), pending.x.dtype
+    if pending.out_proj:
+        hidden = _projected(hidden, pending.out_proj, routing, dtype)
+    if pending.routed is not None:
+        hidden = hidden.plus(Estimate.exact(pending.routed)).rounded(dtype)
+    hidden = (hidden if pending.residual is None else hidden.plus(Estimate.exact(pending.residual))).rounded(dtype)
+    return _normed(hidden, norm, dtype), hidden
 
 
-def _norm_bounds(**norm_args: Any) -> Pair:
-    normed, stream = _norm(**norm_args)
-    return normed.tolerance(), stream.tolerance()
+def _tolerances(*results: Estimate) -> list[Tensor]:
+    return [result.tolerance() for result in results]
 
 
-def _qkv_bounds(after: Linear, rotation: Rotation, **norm_args: Any) -> Pair:
-    (normed, stream), dtype, size = _norm(**norm_args), norm_args["x"].dtype, rotation.cache.shape[1]
-    out = _projected(normed, after, norm_args["routing"], dtype, *rotation.widths)
-    q, k, _ = map(Estimate, *(tensor.split(rotation.widths, 1) for tensor in out))
-    for part, gain in (q, rotation.q_weight), (k, rotation.k_weight):
-        heads = part.map_both(lambda rows: rows.unflatten(1, (-1, size)))
-        rotated = (heads if gain is None else _normed(heads, gain, rotation.eps, dtype)).rounded(dtype)
-        first, second = rope.pairs_of(rotated.variance, size, size, rotation.neox)
+def _norm_bounds(pending: Pending, norm: RmsNorm, routing: Routing | None) -> list[Tensor]:
+    return _tolerances(*_add_norm(pending, norm, routing))
+
+
+def _qkv_bounds(
+    pending: Pending, norm: RmsNorm, routing: Routing | None, qkv_proj: Linear, rope: Rope, positions: Tensor
+) -> list[Tensor]:
+    (x, residual), dtype = _add_norm(pending, norm, routing), pending.x.dtype
+    out = _projected(x, qkv_proj, routing, dtype).map_both(lambda qkv: _gates_last(qkv, qkv_proj, rope))
+    q, k = map(Estimate, _q_and_k(out.value, qkv_proj, rope), _q_and_k(out.variance, qkv_proj, rope))
+    for heads, head_norm in (q, rope.q_norm), (k, rope.k_norm):
+        rotated = (_normed(heads, head_norm, dtype) if head_norm else heads).rounded(dtype)
+        first, second = ropes.pairs_of(rotated.variance, rope.head_size, rope.cache.shape[1], rope.neox)
         second.copy_(first.copy_(first.maximum(second)))  # rope mixes the errors of a pair
         heads.variance.copy_(rotated.variance)
-    return out.tolerance(), stream.tolerance()
+    return _tolerances(out, residual)
 
 
-def _swiglu_bounds(after: Linear, width: int, **norm_args: Any) -> Pair:
-    (normed, stream), dtype = _norm(**norm_args), norm_args["x"].dtype
-    gate_up = _projected(normed, after, norm_args["routing"], dtype, width, width)
-    return lora.swiglu_estimate(gate_up, dtype).tolerance(), stream.tolerance()
+def _gdn_bounds(
+    pending: Pending, norm: RmsNorm, routing: Routing | None, qkvz_proj: Linear, ba_proj: Linear
+) -> list[Tensor]:
+    (x, residual), dtype = _add_norm(pending, norm, routing), pending.x.dtype
+    return _tolerances(_projected(x, qkvz_proj, routing, dtype), _projected(x, ba_proj, routing, dtype), residual)
 
 
-BOUNDS: dict[str, Callable[..., Pair]] = {"norm": _norm_bounds, "qkv": _qkv_bounds, "swiglu": _swiglu_bounds}
+def _swiglu_bounds(pending: Pending, norm: RmsNorm, routing: Routing | None, gate_up_proj: Linear) -> list[Tensor]:
+    (x, residual), dtype = _add_norm(pending, norm, routing), pending.x.dtype
+    return _tolerances(lora.swiglu_estimate(_projected(x, gate_up_proj, routing, dtype), dtype), residual)
+
+
+def _moe_bounds(
+    pending: Pending, norm: RmsNorm, routing: Routing | None, router: Linear, shared: SharedExpert | None
+) -> list[Tensor]:
+    (x, residual), dtype = _add_norm(pending, norm, routing), pending.x.dtype
+    logits = _projected(x, router, routing, dtype)
+    if shared is None:
+        return _tolerances(x, logits, residual)
+    swiglu = lora.swiglu_estimate(_projected(x, shared.gate_up_proj, routing, dtype), dtype)
+    gate = x.linear(Estimate.exact(shared.gate))
+    gated = apply_elementwise(lambda swiglu, gate: swiglu * gate.sigmoid(), swiglu, gate).rounded(dtype)
+    return _tolerances(x, logits, gated, residual)
+
+
+BOUNDS: dict[str, Callable[..., list[Tensor]]] = {
+    "norm": _norm_bounds,
+    "qkv": _qkv_bounds,
+    "gdn": _gdn_bounds,
+    "swiglu": _swiglu_bounds,
+    "moe": _moe_bounds,
+}

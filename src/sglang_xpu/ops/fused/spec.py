@@ -1,34 +1,60 @@
-"""The specs of the parts of a model that the ops of the fused decode step serve."""
+"""The specs of the parts of a model that the ops of the fused step serve."""
 
 from dataclasses import dataclass
 
 import torch
 
-from sglang_xpu.ops.core.spec import BF16, FP16, FP32, LLAMA_1B, LLAMA_8B, QWEN3_MOE, Spec
+from sglang_xpu.ops.core.spec import BF16, FP16, FP32, LLAMA_1B, LLAMA_8B, QWEN3_5, QWEN3_MOE, Spec
 from sglang_xpu.weights.codec import Codec
 from sglang_xpu.weights.codecs.int4 import Int4
+from sglang_xpu.weights.codecs.plain import PLAIN
 
 
 @dataclass(frozen=True)
 class Projection:
-    size: int  # the dimension that is not the hidden size: the inputs before the norm, or the outputs after it
-    format: Codec | None = None  # None if the matmul is external, such as torch's
+    inputs: int
+    widths: tuple[int, ...]  # of the output's slices
+    # The codec of each segment of the weight, and how many slices it holds. Empty if the matmul is external.
+    segments: tuple[tuple[Codec, int], ...] = ()
     bias: bool = False
     rank: int = 0  # the LoRA pool's maximum rank, or 0 if the layer has no buffers in the pool
 
+    @classmethod
+    def of(
+        cls, inputs: int, widths: tuple[int, ...], codec: Codec | None, bias: bool = False, rank: int = 0
+    ) -> "Projection":
+        """Returns a projection whose weight is one segment, or whose matmul is external if `codec` is None."""
+        return cls(inputs, widths, ((codec, len(widths)),) if codec else (), bias, rank)
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether our kernels run a quantised matmul for it."""
+        return any(codec != PLAIN for codec, _ in self.segments)
+
     def __str__(self) -> str:
+        widths = "+".join(map(str, self.widths))
+        codecs = "|".join(str(codec) for codec, _ in self.segments) or "given"
         bias, rank = "+bias" if self.bias else "", f"+rank{self.rank}" if self.rank else ""
-        return f"{self.size}:{self.format or 'given'}{bias}{rank}"
+        return f"{self.inputs}x{widths}:{codecs}{bias}{rank}"
 
 
 @dataclass(frozen=True)
 class FusedBlockSpec(Spec):
-    """The fields that all three ops have: the norm, and the projection before it."""
+    """The fields that all the ops have. They describe the `Pending` hidden state and the norm."""
 
-    width: int  # the hidden size
+    hidden: int
     shift: float  # the norm multiplies by shift + weight
-    before: Projection | None
-    adds: bool  # whether there is a residual to add, which there is not before a model's first norm
+    out_proj: Projection | None
+    addends: int  # 0 before a model's first norm, 1 for a residual, and 2 for routed experts too
+
+    @property
+    def projections(self) -> dict[str, Projection]:
+        """The op's projections, by the names of their fields."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Projection)}
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(projection.is_quantised for projection in self.projections.values())
 
 
 @dataclass(frozen=True)
@@ -37,35 +63,70 @@ class FusedNorm(FusedBlockSpec):
 
 
 @dataclass(frozen=True)
-class FusedSwiglu(FusedBlockSpec):
-    after: Projection  # its size is the width of the gate alone, without up
+class FusedQkv(FusedBlockSpec):
+    qkv_proj: Projection
+    head_size: int
+    rotary: int  # the columns of a head that rotate
+    neox: bool = True
+    qk_shift: float | None = None  # the QK norm's shift, or None if there is no QK norm
+    gated: bool = False
+    cache_dtype: torch.dtype = FP32
 
 
 @dataclass(frozen=True)
-class FusedQkv(FusedBlockSpec):
-    after: Projection
-    heads: tuple[int, int]  # the number of q heads, and of KV heads
-    neox: bool
-    normed: bool  # whether there is a QK norm
-    cache_dtype: torch.dtype
+class FusedGdn(FusedBlockSpec):
+    qkvz_proj: Projection
+    ba_proj: Projection
 
 
-def _llama(dtype: torch.dtype, width: int, inner: int, qkv: int, form: Codec | None, rank: int) -> list[Spec]:
-    o_proj, mlp, qkv_proj = (Projection(size, form, rank=rank) for size in (width, inner, qkv))
+@dataclass(frozen=True)
+class FusedSwiglu(FusedBlockSpec):
+    gate_up_proj: Projection
+
+
+@dataclass(frozen=True)
+class FusedMoe(FusedBlockSpec):
+    router: Projection
+    shared_proj: Projection | None  # the shared expert's gate and up projection
+
+
+def _mlp(hidden: int, inner: int, codec: Codec | None, rank: int) -> tuple[Projection, Projection]:
+    gate_up_proj = Projection.of(hidden, (inner, inner), codec, rank=rank)
+    return gate_up_proj, Projection.of(inner, (hidden,), codec, rank=rank)
+
+
+def _llama(dtype: torch.dtype, hidden: int, inner: int, codec: Codec | None, rank: int) -> list[Spec]:
+    qkv_proj = Projection.of(hidden, (hidden, hidden // 4, hidden // 4), codec, rank=rank)
+    o_proj = Projection.of(hidden, (hidden,), codec, rank=rank)
+    gate_up_proj, down_proj = _mlp(hidden, inner, codec, rank)
     return [
-        FusedQkv(dtype, width, 0.0, mlp, True, qkv_proj, heads=(32, 8), neox=True, normed=False, cache_dtype=FP32),
-        FusedSwiglu(dtype, width, shift=0.0, before=o_proj, adds=True, after=mlp),
+        FusedQkv(dtype, hidden, 0.0, down_proj, 1, qkv_proj, head_size=hidden // 32, rotary=hidden // 32),
+        FusedSwiglu(dtype, hidden, 0.0, o_proj, 1, gate_up_proj),
     ]
 
 
-_INT4 = Int4(128)
+def _qwen3_moe(codec: Codec) -> list[Spec]:
+    qkv_proj, o_proj = Projection.of(2048, (4096, 512, 512), codec), Projection.of(4096, (2048,), codec)
+    return [
+        FusedQkv(BF16, 2048, 0.0, None, 1, qkv_proj, head_size=128, rotary=128, qk_shift=0.0),
+        FusedMoe(BF16, 2048, 0.0, o_proj, 1, Projection.of(2048, (128,), PLAIN), None),
+    ]
+
+
+def _qwen3_5(codec: Codec, rank: int) -> list[Spec]:
+    qkv_proj = Projection.of(2560, (8192, 1024, 1024), codec, rank=rank)
+    qkvz_proj = Projection.of(2560, (2048, 2048, 4096, 4096), codec, rank=rank)
+    ba_proj, (_, down_proj) = Projection.of(2560, (32, 32), PLAIN, rank=rank), _mlp(2560, 9216, codec, rank)
+    return [
+        FusedQkv(BF16, 2560, 1.0, down_proj, 1, qkv_proj, head_size=256, rotary=64, qk_shift=1.0, gated=True),
+        FusedGdn(BF16, 2560, 1.0, down_proj, 1, qkvz_proj, ba_proj),
+        FusedNorm(BF16, 2560, 1.0, down_proj, 1),
+    ]
+
+
 EXAMPLES = {
-    LLAMA_8B: _llama(FP16, width=4096, inner=14336, qkv=6144, form=_INT4, rank=16),
-    LLAMA_1B: _llama(BF16, width=2048, inner=8192, qkv=3072, form=None, rank=64),
-    QWEN3_MOE: [
-        FusedQkv(
-            BF16, 2048, 0.0, None, True, Projection(5120, _INT4), (32, 4), neox=True, normed=True, cache_dtype=FP32
-        ),
-        FusedNorm(BF16, 2048, shift=0.0, before=Projection(4096, _INT4), adds=True),
-    ],
+    LLAMA_8B: _llama(FP16, hidden=4096, inner=14336, codec=Int4(128), rank=16),
+    LLAMA_1B: _llama(BF16, hidden=2048, inner=8192, codec=None, rank=64),
+    QWEN3_MOE: _qwen3_moe(Int4(128)),
+    QWEN3_5: _qwen3_5(Int4(128), rank=16),
 }

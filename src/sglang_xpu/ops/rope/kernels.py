@@ -28,7 +28,7 @@ def rotate(first: tl.tensor, second: tl.tensor, cos: tl.tensor, sin: tl.tensor) 
 
 
 @triton.jit
-def _pair_columns(pair: tl.tensor, SIZE: tl.constexpr, PAIRS: tl.constexpr, NEOX: tl.constexpr) -> tuple:
+def pair_columns(pair: tl.tensor, SIZE: tl.constexpr, PAIRS: tl.constexpr, NEOX: tl.constexpr) -> tuple:
     """Returns the two columns of each pair. The columns from 2 * PAIRS to SIZE, which do not rotate, are paired too."""
     if not NEOX:
         first, second = 2 * pair, 2 * pair + 1
@@ -83,7 +83,7 @@ def rotate_qk(
     token, head, pair = row // (Q_HEADS + K_HEADS), row % (Q_HEADS + K_HEADS), tl.arange(0, COLUMNS)[None, :]
     inside = (token < tokens) & (pair < SIZE // 2)
     q_row, k_row = q + token * q_stride + head * Q_HEAD_STRIDE, k + token * k_stride + (head - Q_HEADS) * K_HEAD_STRIDE
-    first_column, second_column = _pair_columns(pair, SIZE, PAIRS, NEOX)
+    first_column, second_column = pair_columns(pair, SIZE, PAIRS, NEOX)
     # The columns are added before the choice of q or k. Otherwise Triton loses the alignment, and does not vectorise.
     is_q = head < Q_HEADS
     first_at = tl.where(is_q, q_row + first_column, k_row + first_column)

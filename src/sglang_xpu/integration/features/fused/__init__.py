@@ -1,6 +1,7 @@
-"""The fused decode step: for a few tokens, each layer's norms, rope, activation and LoRA share their launches.
+"""The fused step: for a few tokens, each layer's norms, rope, activation and LoRA share their launches.
 
-`stack` runs a model's layers with the ops of `ops/fused`. Each part describes the layers of some architectures.
+`step` runs a model's layers with the ops of `ops/fused`, and `architecture` decides when it does. Each part describes
+the layers of some architectures, as the records in `blocks`.
 """
 
 from collections.abc import Callable
@@ -19,7 +20,7 @@ FEATURE = Feature(
         "llama": Part(_has_model_type("llama", "mistral", "phi3")),
         "qwen": Part(_has_model_type("qwen2", "qwen3")),
         "qwen3_moe": Part(_has_model_type("qwen3_moe")),
-        "qwen3_5": Part(_has_model_type("qwen3_5_text")),
+        "qwen3_5": Part(_has_model_type("qwen3_5_text", "qwen3_5_moe_text")),
     },
     op_families=("fused",),
     sglang_has=("fused",),

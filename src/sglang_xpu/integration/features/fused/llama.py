@@ -1,23 +1,22 @@
-"""Describes Llama's layers to the fused decode step. SGLang builds Mistral and Phi-3 from the same classes."""
+"""Describes Llama's layers to the fused step. SGLang builds Mistral and Phi-3 from the same classes."""
 
 from typing import Any
 
 from sglang.srt.models import llama
 
-from sglang_xpu.integration.features.fused.halves import Half, Mlp, attention
-from sglang_xpu.integration.features.fused.reading import replaced_seams, require_type
-from sglang_xpu.integration.features.fused.stack import SIGNATURE, Architecture
+from sglang_xpu.integration.features.fused.architecture import SIGNATURE, Architecture, listed_layers
+from sglang_xpu.integration.features.fused.blocks import Layer
+from sglang_xpu.integration.features.fused.reading import Reader, read_norm, replaced_seams, require_type
 
 
-def _halves(layer: Any) -> tuple[Half, Half]:
+def _read_layer(read: Reader, layer: Any) -> Layer:
     require_type(layer, llama.LlamaDecoderLayer)
-    return (
-        attention(layer.input_layernorm, require_type(layer.self_attn, llama.LlamaAttention)),
-        Mlp(layer.post_attention_layernorm, require_type(layer.mlp, llama.LlamaMLP)),
-    )
+    attention = read.self_attention(require_type(layer.self_attn, llama.LlamaAttention))
+    mlp = read.mlp(require_type(layer.mlp, llama.LlamaMLP))
+    return Layer(read_norm(layer.input_layernorm), attention, read_norm(layer.post_attention_layernorm), mlp)
 
 
-_LLAMA = Architecture(llama.LlamaModel, _halves)
+_LLAMA = Architecture(llama.LlamaModel, _read_layer, listed_layers)
 read_specs = _LLAMA.read_specs
 
 _DIGESTS = {

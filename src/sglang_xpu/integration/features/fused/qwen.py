@@ -1,4 +1,4 @@
-"""Describes the layers of Qwen2 and Qwen3 to the fused decode step. Qwen3 has a QK norm."""
+"""Describes the layers of Qwen2 and Qwen3 to the fused step. Qwen3 has a QK norm."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,22 +6,24 @@ from typing import Any
 from sglang.srt.models import qwen2, qwen3
 
 from sglang_xpu.integration.core.layers import Layers
-from sglang_xpu.integration.features.fused.halves import Half, Mlp, attention
-from sglang_xpu.integration.features.fused.reading import replaced_seams, require_type
-from sglang_xpu.integration.features.fused.stack import SIGNATURE, Architecture
+from sglang_xpu.integration.features.fused.architecture import SIGNATURE, Architecture, listed_layers
+from sglang_xpu.integration.features.fused.blocks import Layer
+from sglang_xpu.integration.features.fused.reading import Reader, read_norm, replaced_seams, require_type
 from sglang_xpu.ops.core.spec import Spec
 
 
-def _halves(layer: Any) -> tuple[Half, Half]:
+def _read_layer(read: Reader, layer: Any) -> Layer:
     require_type(layer, qwen2.Qwen2DecoderLayer, qwen3.Qwen3DecoderLayer)
     block = require_type(layer.self_attn, qwen2.Qwen2Attention, qwen3.Qwen3Attention)
-    return (
-        attention(layer.input_layernorm, block, normed=type(block) is qwen3.Qwen3Attention),
-        Mlp(layer.post_attention_layernorm, require_type(layer.mlp, qwen2.Qwen2MLP)),
-    )
+    attention = read.self_attention(block, qk_norm=type(block) is qwen3.Qwen3Attention)
+    mlp = read.mlp(require_type(layer.mlp, qwen2.Qwen2MLP))
+    return Layer(read_norm(layer.input_layernorm), attention, read_norm(layer.post_attention_layernorm), mlp)
 
 
-_QWEN2, _QWEN3 = Architecture(qwen2.Qwen2Model, _halves), Architecture(qwen3.Qwen3Model, _halves)
+_QWEN2, _QWEN3 = (
+    Architecture(qwen2.Qwen2Model, _read_layer, listed_layers),
+    Architecture(qwen3.Qwen3Model, _read_layer, listed_layers),
+)
 
 
 def read_specs(layers: Layers) -> Iterator[Spec]:

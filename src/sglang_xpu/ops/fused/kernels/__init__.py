@@ -1,4 +1,4 @@
-"""The Triton kernels of the fused decode step. `dispatch` shows which kernel does which part of the work.
+"""The Triton kernels of the fused step. `dispatch` lists each op's launches in order.
 
-`quant.kernels` defines the weight's arguments, from `codes` to UNIT. `lora.kernels.pool` defines a, b and `rows`.
+`lora.kernels.pool` defines the arguments a, b and `rows`, and this package's `lora` defines `low`.
 """

@@ -1,36 +1,59 @@
-"""The fused step's rope and SwiGLU kernels. Each is an epilogue that works on pairs of a projection's outputs.
+"""The kernels that finish an input projection: with rope, with SwiGLU, or with nothing more.
 
-With `codes` (a quantised weight), a program also computes the matmul for its own outputs. Without them, x is the result
-of an earlier matmul, which may be in split-K parts. In both cases the program then corrects the RMS factor of a norm
-that had several OWNERS, and adds the LoRA update.
+Each program owns pairs of the outputs of one token. Given a weight's `codes`, it computes their matmul itself.
+Otherwise it sums the `product` of an earlier launch. It then corrects the norm's RMS factor, and adds the LoRA update.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from sglang_xpu.device import planned
 from sglang_xpu.ops.activation.kernels import apply_activation
 from sglang_xpu.ops.core.casts import cast_reduced
-from sglang_xpu.ops.core.launch import kernel
-from sglang_xpu.ops.fused.kernels.update import expand, load_factors, sum_parts, tail, token_workspace
-from sglang_xpu.ops.lora.kernels.pool import load_adapter
+from sglang_xpu.ops.core.launch import Binding, Kernel, kernel
+from sglang_xpu.ops.core.tiles import Tiles, cdiv, next_power_of_2
+from sglang_xpu.ops.fused.kernels import matmuls
+from sglang_xpu.ops.fused.kernels.lora import SPLITS, expand, load_factors, tail, token_workspace
+from sglang_xpu.ops.fused.kernels.matmuls import sum_parts
+from sglang_xpu.ops.fused.kernels.norm import Normed
+from sglang_xpu.ops.fused.layout import Linear, Rope
+from sglang_xpu.ops.lora.kernels.pool import MAX_SLICES, load_adapter
 from sglang_xpu.ops.lora.kernels.row_kernels import FIELDS
 from sglang_xpu.ops.quant.kernels.row import row_matmul
-from sglang_xpu.ops.rope.kernels import rotate
+from sglang_xpu.ops.rope.kernels import pair_columns, rotate
+from sglang_xpu.weights.codec import Codec
+
+# These tiles serve a kernel that follows a matmul. One that includes the matmul takes the matmul's tiles.
+ROPE, SWIGLU, LINEAR = (
+    Tiles(
+        name,
+        {"ELEMENTS": 2048, "num_warps": 4},
+        space={"ELEMENTS": (1024, 2048, 4096, 8192), "num_warps": (2, 4, 8, 16)},
+        cuda={"ELEMENTS": 4096},
+    )
+    for name in ("fused.qkv", "fused.swiglu", "fused:linear")
+)
+GATE_COLUMNS = tl.constexpr(1024)  # a shared expert's gate is read in steps of this many columns
 
 
 @triton.jit
-def _projected(
+def _project(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     order: tl.tensor,
     bias: tl.tensor,
+    units: tl.tensor,
+    product: tl.tensor,
+    parts: tl.tensor,
     b: tl.tensor,
     low: tl.tensor,
     rows: tl.tensor,
-    units: tl.tensor,
-    parts: tl.tensor,
+    owners: tl.tensor,
     outputs: tl.tensor,
     column: tl.tensor,
     inside: tl.tensor,
@@ -39,41 +62,88 @@ def _projected(
     GROUP: tl.constexpr,
     UNIT: tl.constexpr,
     SPANS: tl.constexpr,
-    PARTS: tl.constexpr,
-    SLICES: tl.constexpr,
     MAX_RANK: tl.constexpr,
     RANKS: tl.constexpr,
-    OWNERS: tl.constexpr,
-) -> tuple:
-    """Returns the projection's finished outputs at `column` [2, PAIRS] for this program's token, as two vectors.
+) -> tl.tensor:
+    """Returns the projection's finished outputs at `column` [2, PAIRS], for this program's token.
 
-    Row i of `column` is in LoRA slice slices[i].
+    Row i of `column` is in slice slices[i] of `low`.
     """
     PAIRS: tl.constexpr = column.shape[1]
     token = tl.program_id(0)
+    if low is not None:
+        terms_at, applied_at = tail(low, token, MAX_RANK)
+        owner = tl.arange(0, SPLITS)
+        terms, applied = tl.load(terms_at + owner, owner < owners, 0.0), tl.load(applied_at)
     if b is not None:
         slot, rank, scale = load_adapter(rows + token * FIELDS)
-        terms_at, applied_at = tail(low, token, SLICES, MAX_RANK)
-        b, low = b + slot * outputs * MAX_RANK, token_workspace(low, token, SLICES, MAX_RANK)
-        index = tl.arange(0, RANKS)
-        factor = tl.load(applied_at)
-        if OWNERS > 1:
-            terms = tl.load(terms_at + tl.arange(0, OWNERS))
-        weights, lows = load_factors(b, low, column, inside, slices, index, rank, SLICES, MAX_RANK)
-    if codes is None:
-        total = sum_parts(x + token * outputs + column, inside, parts, tl.num_programs(0) * outputs, PARTS)
-    else:
+        b, index = b + slot * outputs * MAX_RANK, tl.arange(0, RANKS)
+        weights, lows = load_factors(
+            b, token_workspace(low, token, MAX_RANK), column, inside, slices, index, rank, MAX_RANK
+        )
+    if product is None:
         n, real, inputs = column.reshape(2 * PAIRS), inside.reshape(2 * PAIRS), units * UNIT
         total = row_matmul(
             x + token * inputs, codes, scales, zeros, order, bias, None, None, n, real, 1, outputs, units, inputs,
             CODE, GROUP, UNIT, 1, SPANS,
         ).reshape(2, PAIRS)  # fmt: skip
-    if OWNERS > 1:
+    else:
+        total = sum_parts(product + token * outputs + column, inside, parts, tl.num_programs(0) * outputs)
+    if low is not None:
         exact = tl.rsqrt(tl.sum(terms))
-        total, factor = total * (exact / factor), exact
+        total *= exact / applied
     if b is not None:
-        total += scale * factor * expand(weights, lows, index, rank)
-    return tl.split(total.T)
+        total += scale * exact * expand(weights, lows, index, rank)
+    return total
+
+
+@kernel
+def fused_linear(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
+    bias: tl.tensor,
+    units: tl.int32,
+    product: tl.tensor,
+    parts: tl.int32,
+    b: tl.tensor,
+    low: tl.tensor,
+    rows: tl.tensor,
+    owners: tl.int32,
+    first_slice: tl.int32,
+    out: tl.tensor,
+    width0: tl.tensor,
+    width1: tl.tensor,
+    width2: tl.tensor,
+    width3: tl.tensor,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    UNIT: tl.constexpr,
+    SPANS: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """out [tokens, outputs] = the projection, whose slices have these widths, padded with 0.
+
+    A program owns 2 * PAIRS consecutive outputs of one slice.
+    """
+    # Skip the slices that end before this program's outputs.
+    first, start, width, part = tl.program_id(1) * (2 * PAIRS), width0 * 0, width0, first_slice
+    for NEXT in tl.static_range(3):
+        beyond, padded = first >= width, (width + 2 * PAIRS - 1) // (2 * PAIRS) * (2 * PAIRS)
+        first, start = tl.where(beyond, first - padded, first), tl.where(beyond, start + width, start)
+        width, part = tl.where(beyond, width1 if NEXT == 0 else width2 if NEXT == 1 else width3, width), part + beyond
+    half, outputs = tl.arange(0, 2), width0 + width1 + width2 + width3
+    within = first + half[:, None] * PAIRS + tl.arange(0, PAIRS)[None, :]
+    column, inside = start + within, within < width
+    total = _project(
+        x, codes, scales, zeros, order, bias, units, product, parts, b, low, rows, owners, outputs, column, inside,
+        part + half * 0, CODE, GROUP, UNIT, SPANS, MAX_RANK, RANKS,
+    )  # fmt: skip
+    tl.store(out + tl.program_id(0) * outputs + column, cast_reduced(total, out.dtype.element_ty), inside)
 
 
 @kernel
@@ -84,32 +154,47 @@ def fused_swiglu(
     zeros: tl.tensor,
     order: tl.tensor,
     bias: tl.tensor,
+    units: tl.int32,
+    product: tl.tensor,
+    parts: tl.int32,
     b: tl.tensor,
     low: tl.tensor,
     rows: tl.tensor,
-    units: tl.int32,
-    parts: tl.int32,
+    owners: tl.int32,
+    first_slice: tl.int32,
     out: tl.tensor,
     width: tl.tensor,
+    shared_gate: tl.tensor,
+    hidden: tl.tensor,
     CODE: tl.constexpr,
     GROUP: tl.constexpr,
     UNIT: tl.constexpr,
     SPANS: tl.constexpr,
-    PARTS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     RANKS: tl.constexpr,
-    OWNERS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    """out [tokens, width] = silu(gate) * up. A program owns PAIRS pairs of gate and up, of one token."""
-    pair, half = tl.program_id(1) * PAIRS + tl.arange(0, PAIRS), tl.arange(0, 2)
+    """out [tokens, width] = silu(gate) * up, times sigmoid(x @ shared_gate.T) if there is a `shared_gate`.
+
+    A program owns PAIRS pairs of gate and up.
+    """
+    token, pair, half = tl.program_id(0), tl.program_id(1) * PAIRS + tl.arange(0, PAIRS), tl.arange(0, 2)
     column, inside = half[:, None] * width + pair[None, :], tl.broadcast_to((pair < width)[None, :], (2, PAIRS))
-    gate, up = _projected(
-        x, codes, scales, zeros, order, bias, b, low, rows, units, parts, 2 * width, column, inside, half,
-        CODE, GROUP, UNIT, SPANS, PARTS, 2, MAX_RANK, RANKS, OWNERS,
+    if shared_gate is not None:
+        terms = tl.zeros((GATE_COLUMNS,), tl.float32)
+        for start in range(0, hidden, GATE_COLUMNS):
+            at = start + tl.arange(0, GATE_COLUMNS)
+            values = tl.load(x + token * hidden + at, at < hidden, 0.0).to(tl.float32)
+            terms += values * tl.load(shared_gate + at, at < hidden, 0.0).to(tl.float32)
+    total = _project(
+        x, codes, scales, zeros, order, bias, units, product, parts, b, low, rows, owners, 2 * width, column, inside,
+        first_slice + half, CODE, GROUP, UNIT, SPANS, MAX_RANK, RANKS,
     )  # fmt: skip
-    out = out + tl.program_id(0) * width + pair
-    tl.store(out, cast_reduced(apply_activation(gate, "silu") * up, out.dtype.element_ty), pair < width)
+    gate, up = tl.split(total.T)
+    result = apply_activation(gate, "silu") * up
+    if shared_gate is not None:
+        result *= tl.sigmoid(tl.sum(terms))
+    tl.store(out + token * width + pair, cast_reduced(result, out.dtype.element_ty), pair < width)
 
 
 @kernel
@@ -120,11 +205,14 @@ def fused_rope(
     zeros: tl.tensor,
     order: tl.tensor,
     bias: tl.tensor,
+    units: tl.int32,
+    product: tl.tensor,
+    parts: tl.int32,
     b: tl.tensor,
     low: tl.tensor,
     rows: tl.tensor,
-    units: tl.int32,
-    parts: tl.int32,
+    owners: tl.int32,
+    first_slice: tl.int32,
     out: tl.tensor,
     heads: tl.int32,
     kv_heads: tl.int32,
@@ -133,43 +221,134 @@ def fused_rope(
     q_weight: tl.tensor,
     k_weight: tl.tensor,
     eps: tl.float32,
+    shift: tl.float32,
     CODE: tl.constexpr,
     GROUP: tl.constexpr,
     UNIT: tl.constexpr,
     SPANS: tl.constexpr,
-    PARTS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     RANKS: tl.constexpr,
-    OWNERS: tl.constexpr,
     PAIRS: tl.constexpr,
     SIZE: tl.constexpr,
+    ROTARY: tl.constexpr,
     NEOX: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
-    """out = [rope(q), rope(k), v], with heads of SIZE columns. With `q_weight` and `k_weight`, a QK norm comes first.
+    """out = [rope(q), rope(k), v], with heads of SIZE columns, of which the first ROTARY rotate.
 
-    A program owns PAIRS pairs of one head of one token. With a QK norm, that must be the whole head.
+    With `q_weight` and `k_weight`, a QK norm comes first. If GATED, every second one of q's `heads` is an output gate,
+    and these move to the end of `out`. A program owns PAIRS pairs of one head, which with a QK norm is the whole head.
     """
     BLOCKS: tl.constexpr = (SIZE // 2 + PAIRS - 1) // PAIRS
-    PAIR_GAP: tl.constexpr = SIZE // 2 if NEOX else 1
     token, head, outputs = tl.program_id(0), tl.program_id(1) // BLOCKS, (heads + 2 * kv_heads) * SIZE
     pair, half = tl.program_id(1) % BLOCKS * PAIRS + tl.arange(0, PAIRS), tl.arange(0, 2)
-    within, real = pair * (1 if NEOX else 2), pair < SIZE // 2
     kind = (head >= heads).to(tl.int32) + (head >= heads + kv_heads).to(tl.int32)  # 0 for q, 1 for k and 2 for v
-    angle, rotates = cache + tl.load(positions + token) * SIZE + pair, real & (kind < 2)
-    cos, sin = tl.load(angle, rotates, 1.0), tl.load(angle + SIZE // 2, rotates, 0.0)
+    is_qk, out_head, real = kind < 2, head, pair < SIZE // 2
+    if GATED:
+        is_gate = (kind == 0) & (head % 2 == 1)
+        is_qk = is_qk & ~is_gate
+        out_head = tl.where(kind == 0, head // 2, head - heads // 2) + tl.where(is_gate, heads // 2 + 2 * kv_heads, 0)
+    first_at, second_at = pair_columns(pair, SIZE, ROTARY // 2, NEOX)
+    angle, rotates = cache + tl.load(positions + token) * ROTARY + pair, (pair < ROTARY // 2) & is_qk
+    cos, sin = tl.load(angle, rotates, 1.0), tl.load(angle + ROTARY // 2, rotates, 0.0)
     if q_weight is not None:
-        gains = tl.where(kind == 0, q_weight, k_weight) + within
-        first_gain, second_gain = tl.load(gains, rotates, 1.0), tl.load(gains + PAIR_GAP, rotates, 1.0)
-    column = head * SIZE + half[:, None] * PAIR_GAP + within[None, :]
-    inside = tl.broadcast_to(real[None, :], (2, PAIRS))
-    first, second = _projected(
-        x, codes, scales, zeros, order, bias, b, low, rows, units, parts, outputs, column, inside, kind + half * 0,
-        CODE, GROUP, UNIT, SPANS, PARTS, 3, MAX_RANK, RANKS, OWNERS,
+        gains = tl.where(kind == 0, q_weight, k_weight)
+        first_gain, second_gain = tl.load(gains + first_at, real, 0.0), tl.load(gains + second_at, real, 0.0)
+    column = head * SIZE + tl.where(half[:, None] == 0, first_at[None, :], second_at[None, :])
+    total = _project(
+        x, codes, scales, zeros, order, bias, units, product, parts, b, low, rows, owners, outputs, column,
+        tl.broadcast_to(real[None, :], (2, PAIRS)), first_slice + kind + half * 0, CODE, GROUP, UNIT, SPANS, MAX_RANK,
+        RANKS,
     )  # fmt: skip
+    first, second = tl.split(total.T)
     if q_weight is not None:
-        factor = tl.where(kind < 2, tl.rsqrt(tl.sum(first * first + second * second) / SIZE + eps), 1.0)
-        first, second = first * factor * first_gain.to(tl.float32), second * factor * second_gain.to(tl.float32)
-    out += token * outputs + head * SIZE + within
+        factor = tl.rsqrt(tl.sum(first * first + second * second) / SIZE + eps)
+        first *= tl.where(is_qk, factor * (first_gain.to(tl.float32) + shift), 1.0)
+        second *= tl.where(is_qk, factor * (second_gain.to(tl.float32) + shift), 1.0)
     first, second = rotate(first, second, cos.to(tl.float32), sin.to(tl.float32))
-    tl.store(out, cast_reduced(first, out.dtype.element_ty), real)
-    tl.store(out + PAIR_GAP, cast_reduced(second, out.dtype.element_ty), real)
+    out += token * outputs + out_head * SIZE
+    tl.store(out + first_at, cast_reduced(first, out.dtype.element_ty), real)
+    tl.store(out + second_at, cast_reduced(second, out.dtype.element_ty), real)
+
+
+class Source(NamedTuple):
+    """Where an epilogue's outputs come from."""
+
+    arguments: tuple[Any, ...]  # those that all three kernels take, from x to `first_slice`
+    weight: tuple[Codec, int] | None  # the codec and the columns of the weight, if the kernel includes the matmul
+    max_rank: int
+
+
+def _source(normed: Normed, linear: Linear, may_include_matmul: bool = True) -> Source:
+    """Launches the projection's matmul, unless the epilogue can include it."""
+    x, b = normed.x, None if normed.low is None else linear.b
+    lora = b, normed.low, normed.rows, normed.owners, normed.first_slice
+    if may_include_matmul and (segment := matmuls.for_row_kernel(x, linear)):
+        arguments = x, *matmuls.row_arguments(segment), None, 0, *lora
+        return Source(arguments, (segment.codec, segment.columns), normed.max_rank)
+    product = matmuls.matmul(x, linear)
+    return Source((x, *matmuls.NO_ROW_ARGUMENTS, product.sums, product.parts, *lora), None, normed.max_rank)
+
+
+def _bind(epilogue: Kernel, table: Tiles, weight: tuple[Codec, int] | None, max_rank: int, **more: Any) -> Binding:
+    ranks = next_power_of_2(max_rank)
+    if weight:
+        tiles = matmuls.row_tiles(*weight)
+        tiles["PAIRS"] = tiles.pop("OUTPUTS") // 2
+    else:
+        tiles = table.pick() | matmuls.NO_ROW_TILES
+        tiles["PAIRS"] = max(tiles.pop("ELEMENTS") // (2 * max(ranks, 8)), 1)  # a pair reads two rows of b
+    return epilogue.bind(**tiles | more, MAX_RANK=max_rank, RANKS=ranks)
+
+
+@planned
+def _linear_plan(weight: tuple[Codec, int] | None, max_rank: int, widths: tuple[int, ...]) -> tuple[Binding, int]:
+    """Returns the launch, and its number of programs for each token."""
+    launch = _bind(fused_linear, LINEAR, weight, max_rank)
+    return launch, sum(cdiv(width, 2 * launch.constants["PAIRS"]) for width in widths)
+
+
+@planned
+def _swiglu_plan(weight: tuple[Codec, int] | None, max_rank: int) -> Binding:
+    return _bind(fused_swiglu, SWIGLU, weight, max_rank)
+
+
+@planned
+def _rope_plan(
+    weight: tuple[Codec, int] | None, max_rank: int, size: int, rotary: int, neox: bool, gated: bool, qk_norm: bool
+) -> Binding:
+    head = {"SIZE": size, "ROTARY": rotary, "NEOX": neox, "GATED": gated}
+    launch, whole_head = _bind(fused_rope, ROPE, weight, max_rank, **head), next_power_of_2(size // 2)
+    if qk_norm or launch.constants["PAIRS"] > whole_head:
+        return _bind(fused_rope, ROPE, weight, max_rank, **head, PAIRS=whole_head)
+    return launch
+
+
+def linear(normed: Normed, projection: Linear) -> Tensor:
+    if normed.low is None and callable(projection.weight):
+        return projection.weight(normed.x)  # there is nothing to correct, add or sum
+    source, widths, tokens = _source(normed, projection), projection.widths, len(normed.x)
+    launch, programs = _linear_plan(source.weight, source.max_rank, widths)
+    out = normed.x.new_empty((tokens, sum(widths)))
+    launch((tokens, programs), *source.arguments, out, *widths, *(0,) * (MAX_SLICES - len(widths)))
+    return out
+
+
+def swiglu(normed: Normed, gate_up_proj: Linear, shared_gate: Tensor | None = None) -> Tensor:
+    source, (tokens, hidden), width = _source(normed, gate_up_proj), normed.x.shape, gate_up_proj.widths[0]
+    launch, out = _swiglu_plan(source.weight, source.max_rank), normed.x.new_empty((tokens, width))
+    launch((tokens, cdiv(width, launch.constants["PAIRS"])), *source.arguments, out, width, shared_gate, hidden)
+    return out
+
+
+def rope(normed: Normed, qkv_proj: Linear, rope: Rope, positions: Tensor) -> Tensor:
+    size, cache, neox, q_norm, k_norm, gated = rope
+    # A QK norm needs a whole head in one program, which is too many outputs for the row kernel.
+    source = _source(normed, qkv_proj, may_include_matmul=q_norm is None)
+    launch = _rope_plan(source.weight, source.max_rank, size, cache.shape[1], neox, gated, q_norm is not None)
+    qk_norm = (q_norm.weight, k_norm.weight, q_norm.eps, q_norm.shift) if q_norm and k_norm else (None, None, 0.0, 0.0)
+    tokens, heads, kv_heads = len(normed.x), qkv_proj.widths[0] // size, qkv_proj.widths[1] // size
+    out = normed.x.new_empty((tokens, sum(qkv_proj.widths)))
+    programs = (heads + 2 * kv_heads) * cdiv(size // 2, launch.constants["PAIRS"])
+    launch((tokens, programs), *source.arguments, out, heads, kv_heads, positions, cache, *qk_norm)
+    return out

@@ -1,32 +1,50 @@
-"""Triton helpers with which the fused step's kernels run the LoRA shrink and expand, and sum split-K parts.
+"""The LoRA shrink and expand that run inside the fused step's kernels, and the workspace between the two.
 
-`low` is the shrink's float32 workspace. For each token it holds [SPLITS, slices, max_rank], whose sum over the splits
-is a @ x, and then a tail of TAIL values.
+`low` is that float32 workspace. For each token it holds [SPLITS, SLICES, max_rank], whose sum over the splits is a @ x,
+and then a tail. Where a norm feeds two projections, the second one's slices start at MAX_SLICES.
 
 If x comes from the norm kernel, the splits leave out the RMS factor. The tail then holds each norm program's term of
 mean(residual^2) + eps, from which the exact factor follows, and the factor that the norm kernel applied to x.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from sglang_xpu.ops.lora.kernels.pool import load_adapter
+from sglang_xpu.ops.fused.layout import RANK_LIMIT, Linear
+from sglang_xpu.ops.lora.kernels.pool import MAX_SLICES, load_adapter
 from sglang_xpu.ops.lora.kernels.row_kernels import FIELDS
+from sglang_xpu.ops.lora.layout import Routing
 
 SPLITS = tl.constexpr(8)
+SLICES = tl.constexpr(2 * MAX_SLICES)
 TAIL = tl.constexpr(16)
 
 
+def max_rank(linear: Linear | None, routing: Routing | None) -> int:
+    """Returns the rank of the layer's LoRA pool, or 0 if the layer takes no update in this batch."""
+    return 0 if linear is None or linear.b is None or routing is None else linear.b.shape[2]
+
+
+def workspace(x: Tensor, rank: int, routing: Routing) -> Tensor:
+    """Allocates `low` for the tokens of x, and a pool of this rank."""
+    if rank > RANK_LIMIT:
+        raise ValueError(f"The fused kernels take a rank of {RANK_LIMIT} at most, not {rank}.")
+    routing.check(len(x))
+    return x.new_empty((len(x), SPLITS.value * SLICES.value * rank + TAIL.value), dtype=torch.float32)
+
+
 @triton.jit
-def token_workspace(low: tl.tensor, token: tl.tensor, SLICES: tl.constexpr, MAX_RANK: tl.constexpr) -> tl.tensor:
+def token_workspace(low: tl.tensor, token: tl.tensor, MAX_RANK: tl.constexpr) -> tl.tensor:
     """Returns the address of a token's part of `low`."""
     return low + token * (SPLITS * SLICES * MAX_RANK + TAIL)
 
 
 @triton.jit
-def tail(low: tl.tensor, token: tl.tensor, SLICES: tl.constexpr, MAX_RANK: tl.constexpr) -> tuple:
+def tail(low: tl.tensor, token: tl.tensor, MAX_RANK: tl.constexpr) -> tuple:
     """Returns the addresses, in a token's tail, of the terms of the mean square and of the applied RMS factor."""
-    terms = token_workspace(low, token, SLICES, MAX_RANK) + SPLITS * SLICES * MAX_RANK
+    terms = token_workspace(low, token, MAX_RANK) + SPLITS * SLICES * MAX_RANK
     return terms, terms + SPLITS
 
 
@@ -53,7 +71,7 @@ def shrink(
             column = start + tl.arange(0, DEPTH)[None, :]
             weights = tl.load(a_rows + column, live & (column < inputs), 0.0).to(tl.float32)
             total += tl.sum(weights * tl.load(x + token * inputs + column, column < inputs, 0.0).to(tl.float32), 1)
-        tl.store(token_workspace(low, token, 1, MAX_RANK) + split * MAX_RANK + index, total, index < rank)
+        tl.store(token_workspace(low, token, MAX_RANK) + split * (SLICES * MAX_RANK) + index, total, index < rank)
 
 
 @triton.jit
@@ -65,7 +83,6 @@ def load_factors(
     slices: tl.tensor,
     index: tl.tensor,
     rank: tl.tensor,
-    SLICES: tl.constexpr,
     MAX_RANK: tl.constexpr,
 ) -> tuple:
     """Loads the tiles of b and `low` that `expand` needs for the ranks `index`. Row i of `column` is in slices[i].
@@ -84,12 +101,3 @@ def expand(weights: tl.tensor, lows: tl.tensor, index: tl.tensor, rank: tl.tenso
     used = index[None, None, :] < rank
     weights, lows = tl.where(used, weights, tl.zeros_like(weights)), tl.where(used, lows, 0.0)
     return tl.sum(weights.to(tl.float32) * tl.sum(lows, 0)[:, None, :], 2)
-
-
-@triton.jit
-def sum_parts(at: tl.tensor, inside: tl.tensor, parts: tl.tensor, stride: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
-    """Sums a matmul's split-K parts in a fixed order. There are `parts` of them, at most PARTS; 0 counts as 1."""
-    total = tl.load(at, inside, 0.0).to(tl.float32)
-    for PART in tl.static_range(1, PARTS):
-        total += tl.load(at + PART * stride, inside & (parts > PART), 0.0)
-    return total
