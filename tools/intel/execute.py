@@ -14,10 +14,7 @@ import torch
 from sglang_xpu import device
 from sglang_xpu.bench import tables
 from sglang_xpu.ops.core.compare import compare
-from sglang_xpu.ops.core.comparison import Mismatch
-from tools import xe2
 from tools.intel import interpret, runs, selection, toolchain
-from tools.intel.compiler import CompileError
 from tools.intel.runs import Run
 
 _waiting: list[Run] = []  # Cases do not pickle, so the forked workers find them here.
@@ -36,7 +33,7 @@ def check(run: Run) -> Outcome:
     try:
         with interpret.running(device.FAMILIES[run.gpu_family]):
             error = compare(run.op, run.case, run.op.triton, "cpu")
-    except (Mismatch, CompileError, xe2.Error) as failure:
+    except Exception as failure:  # One broken case must not hide the others' results.
         return Outcome(time.monotonic() - start, failure=f"{type(failure).__name__}: {failure}")
     return Outcome(time.monotonic() - start, error)
 

@@ -37,35 +37,38 @@ def running(gpu: device.Device = device.FAMILIES["bmg"]) -> Iterator[None]:
 
 
 def run(launch: Launch) -> None:
-    """Runs a launch, or copies its results from the cache if this interpreter has run that binary on these inputs."""
-    tensors = [value for kind, value in launch.arguments if kind.startswith("*")]
-    storages = list({tensor.untyped_storage().data_ptr(): _bytes_of(tensor) for tensor in tensors}.items())
-    addresses = [address for address, _ in storages]
-    contents = [hashlib.sha256(storage).hexdigest() for _, storage in storages]
-    arguments = [
-        (addresses.index(value.untyped_storage().data_ptr()), value.storage_offset()) if kind.startswith("*") else value
-        for kind, value in launch.arguments
-    ]
+    """Runs a launch, or takes its results from the cache if this interpreter has run that binary on these inputs."""
+    storages, inputs = _inputs(launch)
+    before = [storage.copy() for storage in storages]
 
     def make(folder: Path) -> None:
         try:
             xe2.run(prepare(launch))
         except xe2.Error as error:
             raise type(error)(f"{error}\n    The listing is in {launch.binary.folder}") from error
-        written = {
-            str(index): storage
-            for index, (_, storage) in enumerate(storages)
-            if hashlib.sha256(storage).hexdigest() != contents[index]
-        }
-        np.savez_compressed(folder / "kernel.npz", **written)
+        # Only the bits that changed are kept, because a launch often writes a small part of a large pool.
+        changes = {str(index): old ^ new for index, (old, new) in enumerate(zip(before, storages, strict=True))}
+        np.savez_compressed(folder / "kernel.npz", **{index: bits for index, bits in changes.items() if bits.any()})
 
-    setup = launch.grid, launch.spirv.warps, launch.spirv.shared_bytes, [kind for kind, _ in launch.arguments]
-    kept = cache.folder_for(
-        "interpreted", (_interpreter_digest(), launch.binary.digest, setup, arguments, contents), make
-    )
-    with np.load(kept / "kernel.npz") as written:
-        for index in written:
-            storages[int(index)][1][:] = written[index]
+    setup = launch.binary.digest, launch.grid, launch.spirv.warps, launch.spirv.shared_bytes
+    kept = cache.folder_for("interpreted", (_interpreter_digest(), setup, inputs), make)
+    with np.load(kept / "kernel.npz") as changes:
+        for index, bits in changes.items():
+            storages[int(index)][:] = before[int(index)] ^ bits
+
+
+def _inputs(launch: Launch) -> tuple[list[np.ndarray], list[Any]]:
+    """Returns the launch's distinct storages, and a record of its inputs that does not depend on their addresses."""
+    storages: dict[int, np.ndarray] = {}
+    record: list[Any] = []
+    for kind, value in launch.arguments:
+        if kind.startswith("*"):
+            address = value.untyped_storage().data_ptr()
+            storages.setdefault(address, _bytes_of(value))
+            record.append((kind, list(storages).index(address), value.storage_offset()))
+        else:
+            record.append((kind, value))
+    return list(storages.values()), record + [hashlib.sha256(storage).hexdigest() for storage in storages.values()]
 
 
 def _argument(kind: str, value: Any) -> xe2.Pointer | np.generic | None:
