@@ -236,7 +236,9 @@ def _integer_arithmetic(name: str, instruction: Instruction, sources: list[Sourc
         count, function, dtype = 3, integers.boolean_function(int(instruction.function, 16)), INTEGERS[datatype]
     elif name in integers.WRAPPING:
         (count, function), dtype = integers.WRAPPING[name], INTEGERS[datatype]
-    elif name in integers.ON_BITS and sources[0].datatype in ("d", "ud"):
+    elif name in integers.ON_BITS and (
+        sources[0].datatype in ("d", "ud") or (name, sources[0].datatype) == ("fbl", "uw")
+    ):
         (count, function), dtype = integers.ON_BITS[name], INTEGERS["ud"]
     else:
         raise Unsupported("unknown instruction, or one that does not take these types")

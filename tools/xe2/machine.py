@@ -93,7 +93,7 @@ class _Machine:
             "spill": self._spill,
             "payload": payload,
         }
-        self._registers = Registers(self._kernel.registers, threads)
+        self._registers = Registers(self._kernel.registers, threads, self._kernel.simd)
         self._races = RaceDetector(launch.warps)
         self._flow = Flow(self._registers, launch.warps, self._kernel.simd, self._races.barrier)
         instructions = len(self._kernel.code)

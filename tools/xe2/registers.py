@@ -64,8 +64,8 @@ def assign(target: np.ndarray, values: np.ndarray, mask: Mask) -> None:
 
 
 class Registers:
-    def __init__(self, count: int, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, count: int, threads: int, simd: int) -> None:
+        self.threads, self._simd = threads, simd
         # For each file, its first row and its number of registers.
         self._files = {"r": (0, count), "acc": (count, _ACCUMULATORS)}
         self._files |= {"a": (count + _ACCUMULATORS, 1), "cr": (count + _ACCUMULATORS + 1, 1)}
@@ -107,6 +107,8 @@ class Registers:
         return self._destinations[text, size]
 
     def _source(self, text: str, size: int) -> Source:
+        if text == "sr0.2<0;1,0>:ud":  # The dispatch mask has the lanes that a thread starts with, which are all.
+            return _immediate(f"{(1 << self._simd) - 1}:ud", size)
         operand = _parse(text)
         if operand["file"] == "f":
             read = _flag_reader(self._flag_operand(operand, size), datatypes.STORAGE[operand["datatype"]])

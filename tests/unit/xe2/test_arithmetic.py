@@ -66,6 +66,7 @@ def control(bits):
         ("asr", "d", [("d", [-8, -8]), ("w", [1, 31])], [-4, -1]),
         ("lzd", "ud", [("ud", [0, 1, 2**31])], [32, 31, 0]),
         ("fbl", "ud", [("ud", [0, 12, 2**31])], [2**32 - 1, 2, 31]),
+        ("fbl", "ud", [("uw", [0, 0x8000])], [2**32 - 1, 15]),
         ("cbit", "ud", [("ud", [0, 0xF0F1])], [0, 9]),
         ("bfrev", "ud", [("ud", [0b1101])], [0xB0000000]),
         ("rol", "ud", [("ud", [0x80000001, 7]), ("ud", [4, 0])], [0x18, 7]),
@@ -263,6 +264,11 @@ def test_indirect_operands():
 )
 def test_a_float_immediate(immediate, bits):
     assert execute(f"mov (1|M0) r20.0<1>:f {immediate}").get(20, "u4", 1) == [bits]
+
+
+@pytest.mark.parametrize(("simd", "mask"), [(16, 0xFFFF), (32, 0xFFFFFFFF)])
+def test_the_dispatch_mask(simd, mask):
+    assert execute("(W) mov (1|M0) r20.0<1>:ud sr0.2<0;1,0>:ud", simd=simd).get(20, "u4", 1) == [mask]
 
 
 def test_a_register_that_nothing_wrote_is_nan():
