@@ -147,6 +147,18 @@ def test_heads_that_share_a_history_never_race(device, ring):
     assert all(torch.equal(step(), first) for _ in range(1000))
 
 
+@providers
+def test_prefill_of_values_that_outgrow_float16_s_range_midway(device, provider):
+    """Each stretch is compared on its own, so that the large values do not hide an error in the small ones."""
+    arguments = cases.prefill(Maker(device, torch.bfloat16), lengths=(128,), **LAYER)
+    arguments["v"][64:] *= 1e9
+    right = on_host(arguments)
+    got, want = run("gdn.prefill", provider, arguments).cpu(), reference.prefill(**right)
+    for tokens in slice(0, 64), slice(64, 128):
+        distance(got[tokens], want[tokens], TOLERANCE[torch.bfloat16])
+    distance(arguments["pool"].cpu(), right["pool"], TOLERANCE[torch.bfloat16])
+
+
 @pytest.mark.gpu
 def test_no_drift_in_100_000_steps(device):
     def build():
@@ -237,5 +249,5 @@ def test_the_self_check_accepts_a_state_coarser_than_the_model(device, provider,
 @pytest.mark.parametrize(("value_heads", "chunk"), [(16, 16), (48, 16), (32, 32)])
 def test_prefill_in_float16_passes_the_self_check_of_real_models_with_room_to_spare(device, value_heads, chunk):
     op, layer = OPS["gdn.prefill"], GatedDelta(torch.float16, heads=(16, value_heads), sizes=(128, 128), conv_width=4)
-    with tiles.trying({"gdn.prefill": {"CHUNK": chunk, "ROWS": 64}}):
+    with tiles.trying({"gdn.prefill:strips": {"CHUNK": chunk, "ROWS": 64}}):
         assert max(compare(op, shaped, op.triton, device) for shaped in op.checked_cases([layer])) < 0.75

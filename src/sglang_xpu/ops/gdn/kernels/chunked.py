@@ -9,9 +9,9 @@ which map each token's residual, v_i - exp(G_i) S k_i, straight to the outputs a
 columns, so that the state is the left operand of each matmul and never leaves the registers.
 
 16-bit inputs are multiplied in float16, which has three more mantissa bits than bfloat16. Its range is enough, because
-the keys are normalised, and the state is divided by a power of two near the head's largest value. A float16 model gains
-no bits that way. For it, the residuals and the two matrices are each split into a rounded value and a remainder, and
-both parts are multiplied.
+the keys are normalised, and each row of the state is divided by a power of two near the largest v that it has taken in.
+A float16 model gains no bits that way. For it, the residuals and the two matrices are each split into a rounded value
+and a remainder, and both parts are multiplied.
 """
 
 import torch
@@ -23,64 +23,27 @@ from sglang_xpu.device import planned
 from sglang_xpu.ops.core.descriptors import SHORTEST_ROW_BYTES, describable
 from sglang_xpu.ops.core.launch import Binding, kernel
 from sglang_xpu.ops.core.sequences import chunk_count
-from sglang_xpu.ops.core.tiles import Tiles, cdiv, next_power_of_2
+from sglang_xpu.ops.core.tiles import Tiles, cdiv
 from sglang_xpu.ops.gdn import layout
 from sglang_xpu.ops.gdn.kernels.rule import load, store
+from sglang_xpu.ops.gdn.kernels.scaled_state import load_state, row_exponents, store_state
 from sglang_xpu.ops.gdn.kernels.solve import gdn_solve
 
 SNAPSHOT_GRID = tl.constexpr(layout.SNAPSHOT_GRID)
-SHORTEST_ROW_BITS = tl.constexpr(8 * SHORTEST_ROW_BYTES)
-# The state is scaled so that the largest value is at most this. A row's norm grows at most with the square root of the
-# number of tokens, so a million tokens stay within float16's range.
-SCALED_MAX = tl.constexpr(16.0)
 
 TILES = Tiles(
-    "gdn.prefill",
-    {"CHUNK": 16, "solve_warps": 2, "ROWS": 32, "scan_warps": 4, "stages": 2},
+    "gdn.prefill:strips",
+    {"CHUNK": 16, "solve_warps": 2, "ROWS": 32, "STRIP": 16, "scan_warps": 4, "stages": 2},
     {
         "CHUNK": (16, 32, 64),
         "solve_warps": (1, 2, 4, 8),
         "ROWS": (16, 32, 64),
+        "STRIP": (16, 32, 256),
         "scan_warps": (2, 4, 8),
         "stages": (1, 2, 3, 4),
     },
-    cuda={"CHUNK": 32, "solve_warps": 1, "ROWS": 64, "stages": 4},
+    cuda={"CHUNK": 32, "solve_warps": 1, "ROWS": 64, "STRIP": 256, "stages": 4},
 )
-
-
-@triton.jit
-def _load_state(
-    start: tl.tensor,
-    first_row: tl.tensor,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    if WIDTH * start.dtype.element_ty.primitive_bitwidth >= SHORTEST_ROW_BITS:
-        state = tl.make_tensor_descriptor(start, [HEIGHT, WIDTH], [WIDTH, 1], [ROWS, COLUMNS]).load([first_row, 0])
-    else:
-        row, column = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-        state = tl.load(start + row * WIDTH + column, (row < HEIGHT) & (column < WIDTH), 0.0)
-    return state
-
-
-@triton.jit
-def _store_state(
-    start: tl.tensor,
-    first_row: tl.tensor,
-    state: tl.tensor,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    rounded = state.to(start.dtype.element_ty)
-    if WIDTH * start.dtype.element_ty.primitive_bitwidth >= SHORTEST_ROW_BITS:
-        tl.make_tensor_descriptor(start, [HEIGHT, WIDTH], [WIDTH, 1], [ROWS, COLUMNS]).store([first_row, 0], rounded)
-    else:
-        row, column = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-        tl.store(start + row * WIDTH + column, rounded, (row < HEIGHT) & (column < WIDTH))
 
 
 @triton.jit
@@ -95,13 +58,19 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, DTYPE: tl.constexpr, COMP
     return total
 
 
+@triton.jit
+def _transposed(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """Returns tile.T in float32, exactly. As a matmul's operand, the tile is read by a transposing block load."""
+    identity = (tl.arange(0, ROWS)[:, None] == tl.arange(0, ROWS)[None, :]).to(tl.float32).to(tile.dtype)
+    return tl.dot(identity, tile.T, input_precision="ieee")
+
+
 @kernel
 def gdn_scan(
     v: tl.tensor,
     unit_qk: tl.tensor,
     mixes: tl.tensor,
     decays: tl.tensor,
-    v_max: tl.tensor,
     pool: tl.tensor,
     slots: tl.tensor,
     starts: tl.tensor,
@@ -118,14 +87,17 @@ def gdn_scan(
     COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
+    STRIP: tl.constexpr,
     V_DESCRIPTOR: tl.constexpr,
 ) -> None:
     """Carries the state through a sequence's chunks, and writes the outputs. The state stays in float32 until the end.
 
-    `gdn_solve` describes the four tensors after v, and `prefill` describes `marks`. A program owns ROWS rows of one
-    head's state. The loop runs in two parts, and saves the snapshot between them.
+    `gdn_solve` describes the three tensors after v, and `prefill` describes `marks`. A program owns ROWS rows of one
+    head's state, in the form that `scaled_state` describes. The loop runs in two parts, and saves the snapshot between
+    them.
     """
     WIDTH: tl.constexpr = KEY_HEADS * GROUP * VALUE_SIZE
+    STRIPS: tl.constexpr = COLUMNS // STRIP
     DTYPE: tl.constexpr = unit_qk.dtype.element_ty
     COMPENSATED: tl.constexpr = v.dtype.element_ty == tl.float16
     head, sequence = tl.program_id(1), tl.program_id(2).to(tl.int64)
@@ -139,21 +111,13 @@ def gdn_scan(
     mixes += (head * chunks + first_chunk) * (2 * CHUNK * CHUNK)
     decays += (head * chunks + first_chunk) * CHUNK
     height = tl.maximum(count, 1) * CHUNK
-    unit_tiles = tl.make_tensor_descriptor(unit_qk, [2 * height, COLUMNS], [COLUMNS, 1], [CHUNK, COLUMNS])
+    unit_tiles = tl.make_tensor_descriptor(unit_qk, [2 * height, COLUMNS], [COLUMNS, 1], [CHUNK, STRIP])
     mix_tiles = tl.make_tensor_descriptor(mixes, [height, 2 * CHUNK], [2 * CHUNK, 1], [CHUNK, CHUNK])
     v += first * v_stride + head * VALUE_SIZE
     if V_DESCRIPTOR:
         value_tiles = tl.make_tensor_descriptor(v, [tl.maximum(length, 1), VALUE_SIZE], [v_stride, 1], [CHUNK, ROWS])
     pool += tl.maximum(slot, 0) * pool_stride + state_at
-    state = tl.zeros((ROWS, COLUMNS), tl.float32)
-    if slot >= 0:
-        state = _load_state(pool, first_row, VALUE_SIZE, KEY_SIZE, ROWS, COLUMNS).to(tl.float32)
-    largest = tl.maximum(tl.max(tl.abs(state)), 1e-20)
-    for start in range(0, count, 128):
-        some = start + tl.arange(0, 128)
-        largest = tl.maximum(largest, tl.max(tl.load(v_max + head * chunks + first_chunk + some, some < count, 0.0)))
-    state_scale = tl.exp2(tl.ceil(tl.log2(largest / SCALED_MAX)))
-    state *= 1 / state_scale
+    state, exponent = load_state(pool, slot >= 0, first_row, VALUE_SIZE, KEY_SIZE, ROWS, STRIP, STRIPS)
     mark = count * 0 - 1
     if marks is not None:
         mark = tl.load(marks + sequence).to(tl.int32) * (SNAPSHOT_GRID // CHUNK)
@@ -168,23 +132,32 @@ def gdn_scan(
             next_decay, next_chunk_decay = tl.load(following + index), tl.load(following + CHUNK - 1)
             token, live = (at + index).to(tl.int64), (at + index < length) & (row < VALUE_SIZE)
             if V_DESCRIPTOR:
-                values = value_tiles.load([at, first_row]).T.to(tl.float32)
+                values = _transposed(value_tiles.load([at, first_row]), ROWS)
             else:
                 values = load(v + token * v_stride + row, live)
-            before = state.to(DTYPE)
-            predicted = tl.dot(before, unit_tiles.load([2 * at + CHUNK, 0]).T, input_precision="ieee") * decay
-            result = tl.dot(before, unit_tiles.load([2 * at, 0]).T, input_precision="ieee") * decay
-            residuals = values * (1 / state_scale) - predicted
+            predicted, result = tl.zeros((ROWS, CHUNK), tl.float32), tl.zeros((ROWS, CHUNK), tl.float32)
+            for strip in tl.static_range(STRIPS):
+                before, keys = state[strip].to(DTYPE), unit_tiles.load([2 * at + CHUNK, strip * STRIP])
+                predicted = tl.dot(before, keys.T, predicted, input_precision="ieee")
+                result = tl.dot(before, unit_tiles.load([2 * at, strip * STRIP]).T, result, input_precision="ieee")
+            # Larger values raise their row's exponent, which shrinks all that was computed under the last one.
+            grown = tl.maximum(exponent, row_exponents(values))
+            shrink, exponent = tl.exp2(exponent - grown), grown
+            residuals, result = values * tl.exp2(-exponent) - predicted * (decay * shrink), result * (decay * shrink)
             updates = _dot(residuals, mix_tiles.load([at, 0]), tl.zeros((ROWS, CHUNK), tl.float32), DTYPE, COMPENSATED)
             result = _dot(residuals, mix_tiles.load([at, CHUNK]), result, DTYPE, COMPENSATED)
-            store(out + (first + token) * WIDTH + value, result * (state_scale * KEY_SIZE**-0.5), live)
-            # The keys are loaded again after the store. On Intel, keeping them from the first matmul would spill.
-            state = _dot(updates, unit_tiles.load([2 * at + CHUNK, 0]), state * chunk_decay, DTYPE, COMPENSATED)
+            store(out + (first + token) * WIDTH + value, result * (tl.exp2(exponent) * KEY_SIZE**-0.5), live)
+            # The keys are loaded again, because a block load gives them either transposed or not.
+            after: tl.tuple = ()
+            for strip in tl.static_range(STRIPS):
+                keys = unit_tiles.load([2 * at + CHUNK, strip * STRIP])
+                after += (_dot(updates, keys, state[strip] * (chunk_decay * shrink), DTYPE, COMPENSATED),)
+            state = after
         if marks is not None:  # noqa: SIM102
             if (part == 0) & (mark >= 0) & (mark < count):
-                _store_state(snapshots, first_row, state * state_scale, VALUE_SIZE, KEY_SIZE, ROWS, COLUMNS)
+                store_state(snapshots, state, exponent, first_row, VALUE_SIZE, KEY_SIZE, ROWS, STRIP, STRIPS)
     if slot >= 0:
-        _store_state(pool, first_row, state * state_scale, VALUE_SIZE, KEY_SIZE, ROWS, COLUMNS)
+        store_state(pool, state, exponent, first_row, VALUE_SIZE, KEY_SIZE, ROWS, STRIP, STRIPS)
 
 
 @planned
@@ -195,10 +168,11 @@ def _plan(key_heads: int, state_shape: tuple[int, ...], dtype: torch.dtype) -> t
     else:
         sizes["COLUMNS"] = max(sizes["COLUMNS"], SHORTEST_ROW_BYTES // 2)  # a row of `unit_qk`, which are float16
     options = {"num_warps": tiles["solve_warps"], "num_stages": 1}
-    solve = gdn_solve.bind(**sizes, VALUES=next_power_of_2(state_shape[1]), CHUNK=tiles["CHUNK"], **options)
+    solve = gdn_solve.bind(**sizes, CHUNK=tiles["CHUNK"], **options)
     options = {"num_warps": tiles["scan_warps"], "num_stages": tiles["stages"]}
+    blocks = {"CHUNK": tiles["CHUNK"], "ROWS": tiles["ROWS"], "STRIP": min(tiles["STRIP"], sizes["COLUMNS"])}
     v_descriptor = describable(state_shape[1], state_shape[1], dtype.itemsize)
-    return solve, gdn_scan.bind(**sizes, CHUNK=tiles["CHUNK"], ROWS=tiles["ROWS"], V_DESCRIPTOR=v_descriptor, **options)
+    return solve, gdn_scan.bind(**sizes, **blocks, V_DESCRIPTOR=v_descriptor, **options)
 
 
 def prefill(
@@ -229,14 +203,13 @@ def prefill(
     chunk, columns, rows = (scan.constants[name] for name in ("CHUNK", "COLUMNS", "ROWS"))
     chunks, out = chunk_count(tokens, sequences, chunk), v.new_empty(v.shape)
     dtype = torch.float32 if v.dtype == torch.float32 else torch.float16
-    workspace = (  # unit_qk, mixes, decays and v_max
+    workspace = (  # unit_qk, mixes and decays
         v.new_empty(key_heads, chunks, 2, chunk, columns, dtype=dtype),
         v.new_empty(heads, chunks, chunk, 2, chunk, dtype=dtype if v.dtype == torch.bfloat16 else torch.float32),
         v.new_empty(heads, chunks, chunk, dtype=torch.float32),
-        v.new_empty(heads, chunks, dtype=torch.float32),
     )
-    strides = map(layout.row_stride, (q, k, v, a, b))
-    solve((chunks * key_heads,), q, k, v, a, b, log_rate, bias, starts, *workspace, *strides, sequences)
+    strides = map(layout.row_stride, (q, k, a, b))
+    solve((chunks * key_heads,), q, k, a, b, log_rate, bias, starts, *workspace, *strides, sequences)
     tensors = v, *workspace, pool, slots.contiguous(), starts, marks, snapshots, out
     scan((cdiv(value_size, rows), heads, sequences), *tensors, layout.row_stride(v), layout.row_stride(pool), chunks)
     return out

@@ -26,7 +26,6 @@ def _inverse(upper: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr) -> tl.t
 def gdn_solve(
     q: tl.tensor,
     k: tl.tensor,
-    v: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,
     log_rate: tl.tensor,
@@ -35,10 +34,8 @@ def gdn_solve(
     unit_qk: tl.tensor,
     mixes: tl.tensor,
     decays: tl.tensor,
-    v_max: tl.tensor,
     q_stride: tl.tensor,
     k_stride: tl.tensor,
-    v_stride: tl.tensor,
     a_stride: tl.int64,
     b_stride: tl.int64,
     sequences: tl.int32,
@@ -47,7 +44,6 @@ def gdn_solve(
     VALUE_SIZE: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
-    VALUES: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     """Solves one chunk of one key head and its group of value heads in each program.
@@ -59,7 +55,6 @@ def gdn_solve(
     mixes   [value_heads, chunks, CHUNK, 2, CHUNK]   [j, 0, i] weighs residual j in update i, decayed to the chunk's
                                                      end, and [j, 1, i] weighs it in output i
     decays  [value_heads, chunks, CHUNK]             exp(G), the decay since the chunk's start
-    v_max   [value_heads, chunks]                    the largest |v|, by which the second kernel scales the state
     """
     chunk, key_head = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS
     chunks = (tl.num_programs(0) // KEY_HEADS).to(tl.int64)
@@ -69,10 +64,6 @@ def gdn_solve(
     index, column = tl.arange(0, CHUNK), tl.arange(0, COLUMNS)[None, :]
     token, live = (first + offset + index).to(tl.int64), offset + index < length
     at, inside = key_head * KEY_SIZE + column, live[:, None] & (column < KEY_SIZE)
-    value = tl.arange(0, VALUES)[None, :]
-    for head in range(key_head * GROUP, (key_head + 1) * GROUP):
-        values = load(v + token[:, None] * v_stride + head * VALUE_SIZE + value, live[:, None] & (value < VALUE_SIZE))
-        tl.store(v_max + head * chunks + chunk, tl.max(tl.abs(values)))
     query = l2_normalise(load(q + token[:, None] * q_stride + at, inside)).to(unit_qk.dtype.element_ty)
     key = l2_normalise(load(k + token[:, None] * k_stride + at, inside)).to(unit_qk.dtype.element_ty)
     unit_qk += (key_head * chunks + chunk) * (2 * CHUNK * COLUMNS) + index[:, None] * COLUMNS + column
