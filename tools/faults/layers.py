@@ -76,6 +76,7 @@ LAYERS = {
     "attention.dense": ("attention.dense", Attention(BF16, 12, 128)),
     "attention.packed": ("attention.packed", Attention(BF16, 12, 128)),
     "attention.chunk": ("attention.chunk", Attention(BF16, 12, 128)),
+    "narrow attention": ("attention.dense", Attention(BF16, 12, 64)),
     "fused.norm": ("fused.norm", FusedNorm(BF16, 896, 0.0, Projection.of(4864, (896,), INT4, rank=16), 1)),
     "fused.swiglu": ("fused.swiglu", FusedSwiglu(BF16, 1024, 1.0, OUT_PROJ, 1, adapted(4864, 4864))),
     "fused.qkv": ("fused.qkv", FusedQkv(BF16, 1024, 0.0, OUT_PROJ, 1, adapted(2048, 1024, 1024), 128, 128, True, 0.0)),

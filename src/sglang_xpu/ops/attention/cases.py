@@ -53,7 +53,7 @@ def _build_packed(
 
 def _build_peaked(make: Maker, peak: float, level: float = 0.0, causal: bool = False) -> dict[str, Any]:
     """Builds inputs in which each even query scores about `peak` on one key, and about `level` on the others."""
-    q, k, v = (torch.randn(1, tokens, 1, 128, generator=make.generator) for tokens in (20, 200, 200))
+    q, k, v = (torch.randn(1, tokens, 1, 64, generator=make.generator) for tokens in (20, 200, 200))
     q[:, ::2, :, 0], q[:, 1::2, :, 0], k[..., 0], k[:, 100, :, 0] = 10, 0, level, peak
     q, k, v = (make.put(x.to(make.dtype)) for x in (q, k, v))
     return {"q": q, "k": k, "v": v, "scale": 0.1, "causal": causal}
@@ -69,7 +69,7 @@ def dense_checked(spec: Attention) -> list[Case]:
 
 
 def chunk_checked(spec: Attention) -> list[Case]:
-    return [_case(_build, spec, queries=40, keys=70, peaked=True)]
+    return [_case(_build, spec, queries=140, keys=70, peaked=True)]
 
 
 def work(q: Tensor, k: Tensor, v: Tensor, causal: bool, host_bounds: Sequence[int] = (), **_: Any) -> Work:

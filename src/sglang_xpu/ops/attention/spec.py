@@ -11,4 +11,7 @@ class Attention(Spec):
     head_size: int
 
 
-EXAMPLES = {H3: [Attention(BF16, heads=56, head_size=128)]}
+EXAMPLES = {
+    H3: [Attention(BF16, heads=56, head_size=128)],
+    "Stable Diffusion 3.5 Large": [Attention(BF16, heads=38, head_size=64)],
+}

@@ -14,36 +14,40 @@ from sglang_xpu.ops.core.tiles import Tiles, cdiv, next_power_of_2
 LARGEST_HEAD = 256
 DTYPES = (torch.float16, torch.bfloat16)
 
-# On Intel each warp works on 8 queries and 16 keys. With twice as many of either, it spills registers.
-TILES = Tiles(
-    "attention",
-    {"QUERIES": 128, "KEYS": 16, "num_warps": 16, "num_stages": 2, "grf_mode": "256"},
-    space={"QUERIES": (64, 128, 256), "KEYS": (16, 32, 64, 128), "num_warps": (4, 8, 16, 32), "num_stages": (2, 3)},
-    cuda={"KEYS": 64, "num_warps": 4},
-)
+# Each table is named after its largest head. An Intel warp takes 16 queries, or 8 in the last table. With more queries
+# or keys, or with SKIP_MAX on heads of 128, it would spill registers.
+_INTEL = {"QUERIES": 128, "KEYS": 32, "STRIP": 32, "num_warps": 8, "num_stages": 2, "grf_mode": "256"}
+_CUDA = {"KEYS": 64, "STRIP": LARGEST_HEAD, "RELOAD_Q": False, "num_warps": 4}
+_SPACE = {"QUERIES": (64, 128, 256), "KEYS": (16, 32, 64, 128), "num_warps": (4, 8, 16, 32), "num_stages": (2, 3)}
+NARROW_TILES = Tiles("attention:64", _INTEL | {"RELOAD_Q": False, "SKIP_MAX": True}, _SPACE, cuda=_CUDA)
+TILES = Tiles("attention:128", _INTEL | {"RELOAD_Q": True, "SKIP_MAX": False}, _SPACE, cuda=_CUDA | {"SKIP_MAX": True})
 WIDE_TILES = Tiles(
-    "attention:wide",  # for head sizes above 128
-    {"QUERIES": 64, "KEYS": 16, "num_warps": 8, "num_stages": 2, "grf_mode": "256"},
-    cuda={"KEYS": 64, "num_warps": 4},
+    "attention:256", _INTEL | {"QUERIES": 64, "KEYS": 16, "RELOAD_Q": False, "SKIP_MAX": False}, cuda=_CUDA
 )
+
+
+def _tiles(head_size: int, aligned: bool) -> Tiles:
+    if head_size > 128 or not aligned:  # without descriptors, each element's address takes registers too
+        return WIDE_TILES
+    return TILES if head_size > 64 else NARROW_TILES
 
 
 @planned
 def _plan(
     dtype: torch.dtype, heads: int, kv_heads: int, head_size: int, strides: tuple[int, ...], causal: bool, aligned: bool
 ) -> Binding:
-    padded_size = max(next_power_of_2(head_size), 32)
+    aligned = aligned and describable(head_size, heads * head_size, dtype.itemsize)  # the output's rows too
+    tiles = _tiles(head_size, aligned).pick()
+    tiles["STRIP"] = min(tiles["STRIP"], max(next_power_of_2(head_size), 32))
+    tiles["SKIP_MAX"] = tiles["SKIP_MAX"] and dtype == torch.bfloat16
     return flash_attention.bind(
         **dict(zip(("Q_STRIDE", "K_STRIDE", "V_STRIDE"), strides, strict=True)),
         HEADS=heads,
         GROUP=heads // kv_heads,
         HEAD_SIZE=head_size,
         CAUSAL=causal,
-        # First try the softmax without its running maximum. With a wider head, that would spill on Intel.
-        SKIP_MAX=dtype == torch.bfloat16 and padded_size <= 128,
         DESCRIPTORS=aligned,
-        COLUMNS=padded_size,
-        **(WIDE_TILES if padded_size > 128 else TILES).pick(),
+        **tiles,
     )
 
 

@@ -14,11 +14,24 @@ MIN_SUM, MAX_SUM = tl.constexpr(2.0**-80), tl.constexpr(2.0**100)
 
 
 @triton.jit
-def _load_rows(
-    x: tl.tensor, row: tl.tensor, rows: tl.tensor, STRIDE: tl.constexpr, HEAD_SIZE: tl.constexpr, COLUMNS: tl.constexpr
+def _load_tile(
+    x: tl.tensor,
+    tiles: tl.tensor,
+    first: tl.tensor,
+    rows: tl.tensor,
+    first_column: tl.constexpr,
+    STRIDE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    STRIP: tl.constexpr,
 ) -> tl.tensor:
-    column = tl.arange(0, COLUMNS)[None, :]
-    return tl.load(x + row[:, None].to(tl.int64) * STRIDE + column, (row[:, None] < rows) & (column < HEAD_SIZE), 0.0)
+    """Loads [ROWS, STRIP] of a head that has `rows` rows, padded with zeros. `tiles` is x's descriptor, or None."""
+    if tiles is not None:
+        tile = tiles.load([first, first_column])
+    else:
+        row, column = first + tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, STRIP)[None, :]
+        tile = tl.load(x + row.to(tl.int64) * STRIDE + column, (row < rows) & (column < HEAD_SIZE), 0.0)
+    return tile
 
 
 @kernel
@@ -50,13 +63,18 @@ def flash_attention(
     DESCRIPTORS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    STRIP: tl.constexpr,
+    RELOAD_Q: tl.constexpr,
 ) -> None:
     """Computes out = softmax(scale * q k^T) v and lse = log(sum(exp(scale * q k^T))). `reference` has the shapes.
 
     With `bounds` (cu_seqlens), the one batch holds `sequences` that attend only within themselves, and any rows after
     them get zeros. A program owns QUERIES queries of one head, and takes KEYS keys at a time. GROUP heads share a KV
-    head, COLUMNS is HEAD_SIZE padded, and the strides in capitals are from one token to the next.
+    head, and the strides in capitals are from one token to the next.
+
+    A head is cut into strips of STRIP columns, so that a head of 96 costs no more than 96 columns. With RELOAD_Q, the
+    queries are read again for each tile of keys. That frees the registers for twice as many queries in a warp, which
+    then share each load of keys and values.
 
     Softmax may subtract any number from the scores, and the running maximum only keeps the weights in range. bfloat16
     has so much range that, with SKIP_MAX, the unmasked keys are first tried with nothing subtracted, which saves
@@ -91,48 +109,65 @@ def flash_attention(
         keys_end = tl.minimum(first + keys - queries + QUERIES, keys)
     unmasked_end = unmasked_end // KEYS * KEYS
 
+    STRIPS: tl.constexpr = (HEAD_SIZE + STRIP - 1) // STRIP
+    q_tiles, k_tiles, v_tiles = None, None, None
     if DESCRIPTORS:
-        query = tl.make_tensor_descriptor(q, [queries, HEAD_SIZE], [Q_STRIDE, 1], [QUERIES, COLUMNS]).load([first, 0])
-        k_tiles = tl.make_tensor_descriptor(k, [tl.maximum(keys, 1), HEAD_SIZE], [K_STRIDE, 1], [KEYS, COLUMNS])
-        v_tiles = tl.make_tensor_descriptor(v, [tl.maximum(keys, 1), HEAD_SIZE], [V_STRIDE, 1], [KEYS, COLUMNS])
-    else:
-        query = _load_rows(q, row, queries, Q_STRIDE, HEAD_SIZE, COLUMNS)
+        q_tiles = tl.make_tensor_descriptor(q, [queries, HEAD_SIZE], [Q_STRIDE, 1], [QUERIES, STRIP])
+        k_tiles = tl.make_tensor_descriptor(k, [tl.maximum(keys, 1), HEAD_SIZE], [K_STRIDE, 1], [KEYS, STRIP])
+        v_tiles = tl.make_tensor_descriptor(v, [tl.maximum(keys, 1), HEAD_SIZE], [V_STRIDE, 1], [KEYS, STRIP])
+    held: tl.tuple = ()
+    acc: tl.tuple = ()
+    for strip in tl.static_range(STRIPS):
+        acc += (tl.zeros((QUERIES, STRIP), tl.float32),)
+        if not RELOAD_Q:
+            held += (_load_tile(q, q_tiles, first, queries, strip * STRIP, Q_STRIDE, HEAD_SIZE, QUERIES, STRIP),)
     log2_scale = scale * 1.4426950408889634  # log2(e), because exp2 is one instruction
     row_max = tl.full((QUERIES,), 0.0 if SKIP_MAX else INITIAL_MAX, tl.float32)
     row_sum = tl.zeros((QUERIES,), tl.float32)
-    acc = tl.zeros((QUERIES, COLUMNS), tl.float32)
     for MASKED in tl.static_range(2):
         if MASKED and SKIP_MAX:
             in_range = tl.min(((row_sum > MIN_SUM) & (row_sum < MAX_SUM)).to(tl.int32)) == 1
             if not in_range:
                 unmasked_end, row_max = unmasked_end * 0, tl.full((QUERIES,), INITIAL_MAX, tl.float32)
-                row_sum, acc = tl.zeros_like(row_sum), tl.zeros_like(acc)
+                row_sum, acc = tl.zeros_like(row_sum), [tl.zeros_like(part) for part in acc]
         for start in range(unmasked_end if MASKED else 0, keys_end if MASKED else unmasked_end, KEYS):
-            at = start + tl.arange(0, KEYS)
-            key = k_tiles.load([start, 0]) if DESCRIPTORS else _load_rows(k, at, keys, K_STRIDE, HEAD_SIZE, COLUMNS)
-            scores = tl.dot(query, key.T)
-            if MASKED:
-                visible = at[None, :] <= row[:, None] + keys - queries if CAUSAL else at[None, :] < keys
+            scores = tl.zeros((QUERIES, KEYS), tl.float32)
+            if MASKED:  # The mask is the matmul's first addend. Applied afterwards, it would spill on Intel.
+                at = start + tl.arange(0, KEYS)[None, :]
+                visible = at - (first + keys - queries) <= tl.arange(0, QUERIES)[:, None] if CAUSAL else at < keys
                 scores = tl.where(visible, scores, float("-inf"))
+            for strip in tl.static_range(STRIPS):
+                if RELOAD_Q:
+                    again = first + (start >> 31)  # `first`, in a form that the compiler cannot hoist out of the loop
+                    query = _load_tile(q, q_tiles, again, queries, strip * STRIP, Q_STRIDE, HEAD_SIZE, QUERIES, STRIP)
+                else:
+                    query = held[strip]
+                key = _load_tile(k, k_tiles, start, keys, strip * STRIP, K_STRIDE, HEAD_SIZE, KEYS, STRIP)
+                scores = tl.dot(query, key.T, scores)
             if MASKED or not SKIP_MAX:
                 new_max = tl.maximum(row_max, tl.max(scores, 1) * log2_scale)
                 rescale = tl.exp2(row_max - new_max)
-                row_max, row_sum, acc = new_max, row_sum * rescale, acc * rescale[:, None]
+                row_max, row_sum, acc = new_max, row_sum * rescale, [part * rescale[:, None] for part in acc]
             weights = tl.exp2(scores * log2_scale - row_max[:, None])
-            value = v_tiles.load([start, 0]) if DESCRIPTORS else _load_rows(v, at, keys, V_STRIDE, HEAD_SIZE, COLUMNS)
-            acc = tl.dot(weights.to(value.dtype), value, acc)
             row_sum += tl.sum(weights, 1)
+            added: tl.tuple = ()
+            for strip in tl.static_range(STRIPS):
+                value = _load_tile(v, v_tiles, start, keys, strip * STRIP, V_STRIDE, HEAD_SIZE, KEYS, STRIP)
+                added += (tl.dot(weights.to(value.dtype), value, acc[strip]),)
+            acc = added
 
     no_keys = row_sum == 0
     row_sum += no_keys.to(tl.float32)  # IGC 2.40 crashes on a `tl.where` here, in float16 with `lse`
-    result = (acc / row_sum[:, None]).to(out.dtype.element_ty)
     if DESCRIPTORS:
-        out_tiles = tl.make_tensor_descriptor(out, [queries, HEAD_SIZE], [HEADS * HEAD_SIZE, 1], [QUERIES, COLUMNS])
-        out_tiles.store([first, 0], result)
-    else:
-        column = tl.arange(0, COLUMNS)[None, :]
-        inside = (row[:, None] < queries) & (column < HEAD_SIZE)
-        tl.store(out + row[:, None].to(tl.int64) * (HEADS * HEAD_SIZE) + column, result, inside)
+        out_tiles = tl.make_tensor_descriptor(out, [queries, HEAD_SIZE], [HEADS * HEAD_SIZE, 1], [QUERIES, STRIP])
+    for strip in tl.static_range(STRIPS):
+        result = (acc[strip] * (1 / row_sum)[:, None]).to(out.dtype.element_ty)
+        if DESCRIPTORS:
+            out_tiles.store([first, strip * STRIP], result)
+        else:
+            column = strip * STRIP + tl.arange(0, STRIP)[None, :]
+            inside = (row[:, None] < queries) & (column < HEAD_SIZE)
+            tl.store(out + row[:, None].to(tl.int64) * (HEADS * HEAD_SIZE) + column, result, inside)
     if lse is not None:
         log_sum = tl.where(no_keys, float("-inf"), (row_max + tl.log2(row_sum)) * 0.6931471805599453)  # ln(2)
         tl.store(lse + (batch * HEADS + head) * queries + row, log_sum, row < queries)
