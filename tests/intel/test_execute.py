@@ -81,11 +81,11 @@ def test_only_the_same_binary_inputs_and_interpreter_skip_a_run(monkeypatch, tmp
 
 
 @pytest.mark.parametrize("name", ["norm.rms", "lora.linear", "moe.align"])
-def test_the_fewest_runs_still_reach_every_kernel_and_dtype(name):
+def test_the_fewest_runs_still_reach_every_kernel_dtype_and_switch(name):
     every = runs.every(ops.declared()[name], "bmg")
     fewest = runs.fewest(every)
     assert len(fewest) < len(every)
-    assert {each for run in fewest for each in run.kernels} == {each for run in every for each in run.kernels}
+    assert {each for run in fewest for each in run.covers} == {each for run in every for each in run.covers}
 
 
 def test_a_model_s_layer_is_run_in_each_dtype():

@@ -30,8 +30,13 @@ class Run:
     case: Case
     gpu_family: str
     kernels: frozenset[KernelInDtype]
+    switches: frozenset[tuple[str, str, bool]]  # A kernel's name, and the name and value of a boolean constexpr.
     is_edge: bool  # If not, it is one of the self-check's, which launch the same binaries as a real model's layers.
     cost: int  # A rough measure of the interpreter's work.
+
+    @property
+    def covers(self) -> frozenset[tuple]:
+        return self.kernels | self.switches
 
     def __str__(self) -> str:
         return f"{self.op.name} [{self.case.name}] as on {self.gpu_family}"
@@ -53,19 +58,22 @@ def every(op: Op, gpu_family: str) -> list[Run]:
             op.triton(**case.build(make))
             kernels = frozenset((launch.name, _dtype_used(launch, case.dtype)) for launch in launched)
             cost = sum(tensor.numel() for tensor in make.made) + 1000 * sum(map(_warps, launched))
-            found.append(Run(op, case, gpu_family, kernels, is_edge, cost))
+            found.append(Run(op, case, gpu_family, kernels, _switches(launched), is_edge, cost))
     return found
 
 
 def fewest(runs: list[Run]) -> list[Run]:
-    """Returns cheap runs that cover each kernel and dtype of one op, with bmg's tiles and real layers if they can."""
+    """Returns cheap runs that cover one op's kernels in each dtype, and each boolean constexpr both ways.
+
+    They have bmg's tiles and real models' layers wherever that is possible.
+    """
     chosen, covered = [], set()
     for run in sorted(runs, key=lambda run: (GPU_FAMILIES.index(run.gpu_family), run.is_edge, run.cost)):
-        if not run.kernels <= covered:
+        if not run.covers <= covered:
             chosen.append(run)
-            covered |= run.kernels
-    for run in list(chosen):  # A later run may launch all of an earlier one's kernels too.
-        if run.kernels <= {kernel for other in chosen if other is not run for kernel in other.kernels}:
+            covered |= run.covers
+    for run in list(chosen):  # A later run may cover all that an earlier one does.
+        if run.covers <= {each for other in chosen if other is not run for each in other.covers}:
             chosen.remove(run)
     return chosen
 
@@ -96,6 +104,11 @@ def in_every_dtype(op: Op, specs: Specs) -> Specs:
 
 def _dtype_used(launch: launches.Launch, dtype: torch.dtype) -> torch.dtype | None:
     return dtype if any(getattr(value, "dtype", None) == dtype for _, value in launch.arguments) else None
+
+
+def _switches(launched: list[launches.Launch]) -> frozenset[tuple[str, str, bool]]:
+    settings = ((launch.name, *setting) for launch in launched for setting in launch.variant.settings.items())
+    return frozenset(setting for setting in settings if isinstance(setting[2], bool))
 
 
 def _warps(launch: launches.Launch) -> int:
