@@ -11,7 +11,7 @@ from sglang_xpu import ops, settings
 from sglang_xpu.bench import kernels
 from sglang_xpu.bench.limits import measure_limits
 from sglang_xpu.ops.core.spec import BF16
-from sglang_xpu.ops.quant import cases, fallback
+from sglang_xpu.ops.matmul import cases, fallback
 from sglang_xpu.providers import timing
 from sglang_xpu.providers.inputs import PAST_CACHE, OnDevice
 from sglang_xpu.weights.codecs.fp8 import Fp8

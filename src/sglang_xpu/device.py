@@ -62,6 +62,11 @@ def interpreted() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
+def runs_interpreted() -> bool:
+    """Returns whether the interpreter stands for the current GPU. An assumed GPU is taken to be real."""
+    return interpreted() and not _assumed
+
+
 def module() -> Any:
     """Returns `torch.xpu`, or `torch.cuda` if SGLANG_XPU_DEVICE is cuda."""
     return getattr(torch, settings.device_kind())

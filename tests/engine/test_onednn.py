@@ -37,7 +37,7 @@ def test_it_serves_with_fusion_adapters_and_graphs(engine, names):
     assert ran.replays and ran.ops["quant.int4"] and provider(engine) == "onednn"
     launched = engine.since_launch()
     assert fused(launched) == {"fused.norm", "fused.qkv", "fused.swiglu"}
-    assert not launched.kernels.keys() & {"quant_row", "quant_tile", "quant_unpack", "fused_row", "fused_tile"}
+    assert not launched.kernels.keys() & {"linear_row", "linear_tile", "unpack_weights", "fused_row", "fused_tile"}
 
 
 def _set_zero_points(value, scheduler):

@@ -11,9 +11,9 @@ from sglang_xpu.ops.activation.spec import Activation
 from sglang_xpu.ops.core.spec import LLAMA_1B, QWEN3_5, of_kind
 from sglang_xpu.ops.experts.spec import ExpertLayer
 from sglang_xpu.ops.fused.spec import FusedBlockSpec
+from sglang_xpu.ops.matmul.spec import QuantMatmul
 from sglang_xpu.ops.moe.layout import Rule
 from sglang_xpu.ops.moe.spec import Selector
-from sglang_xpu.ops.quant.spec import QuantMatmul
 from sglang_xpu.ops.rope.spec import Rope
 from sglang_xpu.providers import tuned
 from sglang_xpu.weights.codecs.plain import PLAIN

@@ -139,6 +139,8 @@ def _variant(binding, args):
     def specialised(value):
         if isinstance(value, torch.Tensor):
             return value.dtype, value.data_ptr() % 16 == 0
+        if isinstance(value, tuple):
+            return tuple(map(specialised, value))
         return value if value is None else (value == 1, value % 16 == 0)
 
     kernel, named = binding.kernel, zip(binding.kernel.argument_names, args, strict=True)

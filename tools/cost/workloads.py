@@ -23,9 +23,9 @@ from sglang_xpu.ops.experts import cases as experts_cases
 from sglang_xpu.ops.experts.layout import Nonlinearity
 from sglang_xpu.ops.experts.spec import ExpertLayer
 from sglang_xpu.ops.gdn import cases as gdn_cases
+from sglang_xpu.ops.matmul import cases as quant_cases
 from sglang_xpu.ops.paged_attention import cases as attention_cases
 from sglang_xpu.ops.paged_attention.spec import E4M3, PagedAttention
-from sglang_xpu.ops.quant import cases as quant_cases
 from sglang_xpu.weights.codecs.fp8 import Fp8
 from sglang_xpu.weights.codecs.int4 import Int4
 from sglang_xpu.weights.codecs.int8 import Int8

@@ -1,4 +1,4 @@
-"""Defines a fault: one text replacement in one source file of `sglang_xpu.ops`, which makes a kernel wrong."""
+"""Defines a fault: one text replacement in the source of an op or a codec, which makes a kernel wrong."""
 
 import ast
 import shutil
@@ -7,7 +7,8 @@ from pathlib import Path
 
 import sglang_xpu
 
-OPS = Path(sglang_xpu.__file__).with_name("ops")
+PACKAGE = Path(sglang_xpu.__file__).parent
+OPS = PACKAGE / "ops"
 
 
 class BadFault(Exception):
@@ -16,7 +17,7 @@ class BadFault(Exception):
 
 @dataclass(frozen=True)
 class Fault:
-    file: str  # the path, relative to ops/
+    file: str  # the path, relative to ops/ unless it starts with weights/
     description: str
     old: str  # the text to replace, which must occur exactly once in the file
     new: str
@@ -25,18 +26,24 @@ class Fault:
     def __str__(self) -> str:
         return f"{self.file}: {self.description}"
 
+    @property
+    def path(self) -> str:
+        """The file's path within the package."""
+        return self.file if self.file.startswith("weights/") else f"ops/{self.file}"
+
     def function(self) -> str:
         """Returns the name of the function that the fault changes."""
-        source = (OPS / self.file).read_text()
+        source = (PACKAGE / self.path).read_text()
         if (count := source.count(self.old)) != 1:
             raise BadFault(f"{self}: `{self.old}` occurs {count} times. Change the fault to suit the kernel.")
         line = source[: source.index(self.old)].count("\n") + 1
         return next(node.name for node in ast.parse(source).body if node.lineno <= line <= node.end_lineno)
 
     def plant(self, folder: Path) -> None:
-        """Writes a copy of the package's ops, with the fault in it, to `folder`/ops."""
+        """Writes a copy of the subpackage that has the fault, with the fault in it, into `folder`."""
         self.function()
-        target = shutil.copytree(OPS, folder / "ops", dirs_exist_ok=True) / self.file
+        subpackage, target = self.path.partition("/")[0], folder / self.path
+        shutil.copytree(PACKAGE / subpackage, folder / subpackage, dirs_exist_ok=True)
         target.write_text(target.read_text().replace(self.old, self.new))
 
 

@@ -17,17 +17,18 @@ from sglang_xpu.ops.fused.spec import FusedGdn, FusedMoe, FusedNorm, FusedQkv, F
 from sglang_xpu.ops.gdn.spec import GatedDelta
 from sglang_xpu.ops.kv_cache.spec import KvStore
 from sglang_xpu.ops.lora.spec import LoraEmbedding, LoraLinear
+from sglang_xpu.ops.matmul.spec import QuantMatmul
 from sglang_xpu.ops.moe.layout import Rule
 from sglang_xpu.ops.moe.spec import Experts, Router, Selector
 from sglang_xpu.ops.norm.spec import Norm, ResidualNorm
 from sglang_xpu.ops.paged_attention.spec import E4M3, E5M2, PagedAttention
-from sglang_xpu.ops.quant.spec import QuantMatmul
 from sglang_xpu.ops.rope.spec import MultimodalRope, NormedRope, Rope
 from sglang_xpu.ops.sampling.spec import Vocabulary
 from sglang_xpu.weights.codecs.fp8 import Fp8
 from sglang_xpu.weights.codecs.int4 import Int4
 from sglang_xpu.weights.codecs.int8 import Int8
 from sglang_xpu.weights.codecs.mxfp4 import Mxfp4
+from sglang_xpu.weights.codecs.nvfp4 import Nvfp4
 
 INT4, FP8, MXFP4 = Int4(128), Fp8(128), Mxfp4()
 ACT_ORDER = Int4(128, zeros=True, ordered=True)
@@ -54,9 +55,13 @@ LAYERS = {
     "int4, act-order": ("quant.int4", QuantMatmul(BF16, 3072, 2048, ACT_ORDER)),
     "int4, biased": ("quant.int4", QuantMatmul(BF16, 2560, 2048, INT4, bias=True)),
     "int4, 896 columns": ("quant.int4", QuantMatmul(BF16, 1152, 896, INT4)),
+    "int4, odd sizes": ("quant.int4", QuantMatmul(BF16, 1144, 2040, INT4, bias=True)),
     "int8": ("quant.int8", QuantMatmul(BF16, 3072, 2048, Int8())),
     "fp8": ("quant.fp8", QuantMatmul(BF16, 3072, 2048, FP8)),
     "fp8 in float16": ("quant.fp8", QuantMatmul(FP16, 3072, 2048, FP8)),
+    "fp8, odd sizes": ("quant.fp8", QuantMatmul(BF16, 1144, 2040, FP8)),
+    "mxfp4, odd sizes": ("quant.mxfp4", QuantMatmul(BF16, 1144, 2048, MXFP4)),
+    "nvfp4": ("quant.nvfp4", QuantMatmul(BF16, 3072, 2048, Nvfp4())),
     "experts": ("experts", MIXTRAL),
     "adapted experts": ("experts", replace(MIXTRAL, adapted=True)),
     "int4 experts": ("experts", replace(MIXTRAL, formats=(INT4, INT4))),

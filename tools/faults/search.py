@@ -46,7 +46,7 @@ def _forked(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _first_failure(folder: str, fault: Fault, check: str, layer: str) -> str | None:
     sglang_xpu.__path__.insert(0, folder)
-    function = f"sglang_xpu.ops.{fault.file.removesuffix('.py').replace('/', '.')}.{fault.function()}"
+    function = f"sglang_xpu.{fault.path.removesuffix('.py').replace('/', '.')}.{fault.function()}"
     entries = (entry for entry in _entries(check, layer) if function in _functions_run(entry))
     return next((entry.case.name for entry in entries if not _passes(entry)), None)
 
@@ -84,7 +84,12 @@ def _functions_run(entry: Any) -> set[str]:
     from sglang_xpu.ops.core.cases import Maker
 
     waiting, found = [], set()
-    with launch.intercept(lambda item: waiting.append(item.kernel.jit.fn)):
+
+    def note(item: launch.Launch) -> None:
+        decoder = vars(item.constants["CODEC"]).values() if item.constants.get("CODEC") else ()
+        waiting.extend(each.fn for each in (item.kernel.jit, *decoder) if hasattr(each, "fn"))
+
+    with launch.intercept(note):
         entry.run(**entry.case.build(Maker("meta", entry.case.dtype)))
     while waiting:
         found.add(function := waiting.pop())

@@ -10,7 +10,7 @@ from sglang_xpu import ops
 from sglang_xpu.bench.tuner import OVERLAP, Tuner
 from sglang_xpu.cli import Stop, _measuring, minutes
 from sglang_xpu.ops.core.spec import of_kind
-from sglang_xpu.ops.quant.spec import QuantMatmul
+from sglang_xpu.ops.matmul.spec import QuantMatmul
 from sglang_xpu.providers import tuned
 
 

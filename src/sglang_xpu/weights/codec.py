@@ -14,9 +14,10 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from sglang_xpu.weights.decoding import Decoder
 from sglang_xpu.weights.layouts import Layout, Storage
 
-GROUPS = (32, 64, 128)  # the group sizes that the kernels take, besides a whole row
+GROUPS = (16, 32, 64, 128)  # the group sizes that the kernels take, besides a whole row
 
 # Maps each part's name to its values for some rows, as [..., rows, width] with one value in each element.
 Parts = dict[str, Tensor]
@@ -67,6 +68,11 @@ class Codec(ABC):
     def decode(self, parts: Parts, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns the weights, [..., rows, columns], computed in `dtype`. This is the torch decoder, for any device."""
 
+    @property
+    @abstractmethod
+    def decoder(self) -> Decoder:
+        """The Triton decoder, which the matmul kernels take as a constexpr."""
+
     @abstractmethod
     def make_plausible(self, tensors: dict[str, Tensor], columns: int) -> None:
         """Turns random device tensors into a valid weight, for which inputs of about 1 give outputs of about 1.
@@ -82,6 +88,11 @@ class Codec(ABC):
         A long sum hides a fault in a rare or a small code. These rows cover every code, and their scales bring all
         codes to about the same magnitude.
         """
+
+    @classmethod
+    def examples(cls) -> tuple[Self, ...]:
+        """Returns the usual codec of this format, and then others that have each of its options, for test cases."""
+        return (cls(),)
 
     @functools.cached_property
     def part_names(self) -> tuple[str, ...]:

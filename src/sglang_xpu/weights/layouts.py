@@ -1,8 +1,11 @@
 """The ways in which one part of a quantised weight can lie in device memory. Each codec names those of its parts."""
 
+import math
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Storage = tuple[tuple[int, ...], torch.dtype]  # a tensor's shape and dtype
@@ -54,17 +57,33 @@ class Transposed(Layout):
         return tensor[..., rows].mT
 
 
-class Nibbles(Layout):
-    """uint8 [rows, width / 2], with the first of two 4-bit values in the low bits. oneDNN takes int4 in this way."""
+@dataclass(frozen=True)
+class Plane(Layout):
+    """int16 [rows, words], for codes of 1, 2, 4 or 8 bits. This is how the matmul kernels read codes.
+
+    A row is padded to whole *blocks* of 16 words. A block holds 16 / bits *slices* of 16 consecutive columns: word r
+    has column r of each slice, the first slice in its lowest bits. So one shift of a block gives a slice, in the order
+    in which matrix units want it, and no slice straddles two groups.
+    """
+
+    bits: int
+    dtype: torch.dtype = torch.uint8  # of the values. Only those of 8 bits may be signed.
 
     def storage(self, rows: int, width: int, dtype: torch.dtype) -> Storage:
-        return (rows, width // 2), torch.uint8
+        return (rows, math.ceil(width * self.bits / 256) * 16), torch.int16
 
     def write(self, tensor: Tensor, rows: slice, values: Tensor) -> None:
-        tensor[..., rows, :].copy_(values[..., ::2] | (values[..., 1::2] << 4))
+        values = F.pad(values.view(torch.uint8), (0, -values.shape[-1] % (256 // self.bits)))
+        slices = values.unflatten(-1, (-1, 2, 8 // self.bits, 16))  # by block, byte of the word, slice and word
+        data = slices[..., 0, :]
+        for place in range(1, 8 // self.bits):
+            data = data | slices[..., place, :] << place * self.bits
+        tensor.view(torch.uint8)[..., rows, :].copy_(data.mT.flatten(-3))
 
     def read(self, tensor: Tensor, rows: slice | Tensor, width: int) -> Tensor:
-        return unpack_nibbles(tensor[..., rows, :])
+        data = tensor.view(torch.uint8)[..., rows, :].unflatten(-1, (-1, 16, 2)).mT
+        slices = [data >> shift & 2**self.bits - 1 for shift in range(0, 8, self.bits)]
+        return torch.stack(slices, -2).flatten(-4)[..., :width].view(self.dtype)
 
 
 def unpack_nibbles(data: Tensor) -> Tensor:
@@ -72,4 +91,4 @@ def unpack_nibbles(data: Tensor) -> Tensor:
     return torch.stack([data & 15, data >> 4], -1).flatten(-2)
 
 
-ROWS, TRANSPOSED, NIBBLES = Rows(), Transposed(), Nibbles()
+ROWS, TRANSPOSED = Rows(), Transposed()

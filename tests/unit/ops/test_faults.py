@@ -13,7 +13,9 @@ from tools.faults.fault import OPS, BadFault
 from tools.faults.layers import LAYERS
 
 FAULTS = decoders.FAULTS + kernels.FAULTS
-(EXPONENT,) = (fault for fault in FAULTS if str(fault) == "quant/kernels/row.py: fp8 gains two exponent bits")
+(EXPONENT,) = (
+    fault for fault in FAULTS if str(fault) == "weights/decoding.py: in float32, fp8 gains two exponent bits"
+)
 
 
 def python(*arguments):
@@ -24,7 +26,7 @@ def test_each_fault_still_fits_its_kernel_and_each_family_has_some():
     assert all(fault.function() for fault in FAULTS)
     assert {layer for fault in FAULTS for layer in fault.layers} == LAYERS.keys()
     families = {path.parent.name for path in OPS.glob("*/reference.py")}
-    assert {fault.file.partition("/")[0] for fault in FAULTS} == families
+    assert {fault.file.partition("/")[0] for fault in FAULTS} == {*families, "weights"}
 
 
 def test_a_fault_whose_text_has_gone_is_an_error(tmp_path):

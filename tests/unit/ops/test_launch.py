@@ -56,12 +56,25 @@ def test_no_batch_size_needs_a_kernel_of_its_own():
 @pytest.mark.simulator
 def test_every_launch_is_direct_so_a_binding_that_overlooks_a_class_shows(monkeypatch):
     x, out = torch.arange(64.0, device="xpu"), torch.zeros(4, device="xpu")
-    monkeypatch.setattr(launch, "_scalar_key", lambda value: ())
+    monkeypatch.setattr(launch, "_key", lambda value: ())
     binding = launch.Binding(gather, {"BLOCK": 4})
     binding((1,), x, out, 4, 16)
     assert out.tolist() == [0, 16, 32, 48]
     with pytest.raises(ValueError, match="`step` of gather was compiled as a multiple of 16"):
         binding((1,), x, out, 4, 3)
+
+
+@launch.kernel
+def copy_first(out: tl.tensor, tensors: tl.tuple):
+    tl.store(out + tl.arange(0, 4), tl.load(tensors[0] + tl.arange(0, 4)))
+
+
+def test_a_tuple_is_specialised_by_its_members(device):
+    binding, out = launch.Binding(copy_first, {}), torch.zeros(4, device=device)
+    for dtype, offset in (torch.float32, 0), (torch.float16, 0), (torch.float32, 1), (torch.float32, 4):
+        binding((1,), out, (torch.arange(8.0, device=device).to(dtype)[offset:],))
+        assert out.tolist() == [*range(offset, offset + 4)]
+    assert len(binding._compiled) == 3
 
 
 def test_the_ordinary_launch_keeps_no_binary(device, monkeypatch):

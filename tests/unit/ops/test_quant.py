@@ -1,4 +1,4 @@
-"""What the cases of quantised products and of the experts cannot show."""
+"""What the cases of quantised matmuls and of the experts cannot show."""
 
 import pytest
 import torch
@@ -12,9 +12,9 @@ from sglang_xpu.ops.core.comparison import TOLERANCE, distance
 from sglang_xpu.ops.experts import cases as expert_cases
 from sglang_xpu.ops.experts.kernels.dispatch import experts
 from sglang_xpu.ops.experts.spec import ExpertLayer
-from sglang_xpu.ops.quant import cases, fallback, reference
-from sglang_xpu.ops.quant.kernels import dispatch
-from sglang_xpu.ops.quant.spec import QuantMatmul
+from sglang_xpu.ops.matmul import cases, fallback, reference
+from sglang_xpu.ops.matmul.kernels import dispatch
+from sglang_xpu.ops.matmul.spec import QuantMatmul
 from sglang_xpu.weights.codecs import CODECS
 from sglang_xpu.weights.codecs.fp8 import Fp8
 from sglang_xpu.weights.codecs.int4 import Int4
@@ -53,8 +53,7 @@ def test_the_self_check_meets_every_code_alone_in_each_place_of_a_word(code, zer
     form = CODECS[code](128, zeros=zeros and code != "fp8")
     for each in cases.checked(code, QuantMatmul(torch.bfloat16, 4096, 1024, form)):
         weight = each.build(Maker("cpu", each.dtype))["weight"]
-        words = reference.values(weight).view(weight.outputs, -1, 8 if code == "int4" else 4)
-        alone = words.any(2).sum(1) <= 1
+        alone = reference.values(weight).count_nonzero(1) <= 32 // form.bits
         met = set(weight.tensors[0][alone].view(torch.int32).flatten().tolist())
         right = range(0, 256, 0x11) if code == "int4" else {*range(256)} - {127, 255} if code == "fp8" else range(256)
         assert met == {int.from_bytes([byte] * 4, signed=True) for byte in right}
@@ -62,7 +61,9 @@ def test_the_self_check_meets_every_code_alone_in_each_place_of_a_word(code, zer
 
 def test_a_large_layer_is_unpacked_a_slab_at_a_time(device, monkeypatch):
     monkeypatch.setattr(dispatch, "SCRATCH", 256 * 32)
-    ours, right = (cases.build(Maker(on, torch.float32), 256, 600, 32, INT4, bias=True) for on in (device, "cpu"))
+    ours, right = (
+        cases.build(Maker(on, torch.float32), cases.DEQUANTISE_ROWS, 600, 32, INT4, bias=True) for on in (device, "cpu")
+    )
     slabs = []
     with launch.intercept(lambda each: (slabs.append(each.args[0].numel()), each.run())):
         out = dispatch.linear(**ours)
@@ -92,7 +93,7 @@ def launched(run, arguments):
 
 @pytest.mark.parametrize("gpu_family", devices.FAMILIES)
 def test_a_few_tokens_take_the_experts_two_launches_and_no_sort(gpu_family):
-    arguments = expert_cases.build(Maker("meta", torch.bfloat16), ExpertLayer(torch.bfloat16, 128, 8, 2048, 768), 8)
+    arguments = expert_cases.build(Maker("meta", torch.bfloat16), ExpertLayer(torch.bfloat16, 128, 8, 2048, 768), 4)
     with devices.assume(devices.FAMILIES[gpu_family]):
         assert [each.kernel.name for each in launched(experts, arguments)] == ["expert_row"] * 2
 

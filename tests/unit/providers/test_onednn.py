@@ -9,8 +9,8 @@ from sglang_xpu.ops.core import invariance
 from sglang_xpu.ops.core.cases import Maker, case
 from sglang_xpu.ops.core.compare import compare
 from sglang_xpu.ops.core.comparison import Mismatch
-from sglang_xpu.ops.quant import cases
-from sglang_xpu.ops.quant.spec import QuantMatmul
+from sglang_xpu.ops.matmul import cases
+from sglang_xpu.ops.matmul.spec import QuantMatmul
 from sglang_xpu.providers import onednn
 from sglang_xpu.providers.selfcheck import trial
 from sglang_xpu.weights.codecs.int4 import Int4
@@ -30,13 +30,13 @@ def fresh(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("form", [INT4, Int4(), Int4(32, zeros=True, ordered=True)], ids=str)
+@pytest.mark.parametrize("form", [INT4, Int4(), Int4(64, zeros=True, ordered=True)], ids=str)
 def test_it_agrees_with_the_reference(form, dtype, device):
     each = case(cases.build, dtype, rows=3, outputs=24, columns=256, form=form, bias=True, gap=1)
     assert compare(OP, each, onednn.linear, device) <= 1
 
 
-def test_it_declines_just_what_torch_refuses(device):
+def test_it_refuses_to_run_just_what_it_declines(device):
     for each in OP.edge_cases:
         arguments = each.build(Maker(device, each.dtype))
         if onednn.declines(each):
@@ -52,6 +52,7 @@ def test_it_declines_just_what_torch_refuses(device):
         (QuantMatmul(torch.float16, 64, 4096, INT4), "onednn", "the default"),
         (QuantMatmul(torch.float32, 64, 4096, INT4), "triton", "only 16-bit inputs"),
         (QuantMatmul(torch.float16, 64, 2880, INT4), "triton", "whole groups"),
+        (QuantMatmul(torch.float16, 64, 4096, Int4(32)), "triton", "groups of 64"),
     ],
 )
 def test_it_is_the_default_for_the_layers_that_it_takes(layer, provider, why):
@@ -71,7 +72,7 @@ def test_the_self_check_sees_one_wrong_result_of_a_long_prefill(place, error, de
         out[place] += error
         return out
 
-    layer = QuantMatmul(torch.bfloat16, 300, 128, Int4(32, zeros=True, ordered=True), bias=True)
+    layer = QuantMatmul(torch.bfloat16, 300, 128, Int4(64, zeros=True, ordered=True), bias=True)
     (op, _, right, longest), spoilt = checks(layer)[-1], checks(layer, wrong)[-1].run
     assert compare(op, longest, right, device) <= 1
     with pytest.raises(Mismatch):

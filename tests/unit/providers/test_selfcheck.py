@@ -13,8 +13,8 @@ import torch
 from sglang_xpu import providers
 from sglang_xpu.ops.activation.spec import Activation
 from sglang_xpu.ops.core import launch
+from sglang_xpu.ops.matmul.spec import QuantMatmul
 from sglang_xpu.ops.norm.spec import Norm
-from sglang_xpu.ops.quant.spec import QuantMatmul
 from sglang_xpu.ops.rope.spec import Rope
 from sglang_xpu.providers import selfcheck
 from sglang_xpu.providers.selfcheck import checker

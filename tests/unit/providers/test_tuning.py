@@ -19,8 +19,8 @@ from sglang_xpu.ops.core.cases import Maker
 from sglang_xpu.ops.fused.spec import FusedNorm, FusedSwiglu, Projection
 from sglang_xpu.ops.lora.kernels import dispatch, plans
 from sglang_xpu.ops.lora.spec import LoraLinear
+from sglang_xpu.ops.matmul.spec import QuantMatmul
 from sglang_xpu.ops.paged_attention.spec import PagedAttention
-from sglang_xpu.ops.quant.spec import QuantMatmul
 from sglang_xpu.providers import inputs, tuned
 from sglang_xpu.weights.codecs.int4 import Int4
 
@@ -108,7 +108,7 @@ def test_what_takes_most_of_a_token_comes_first_and_then_the_choice_of_onednn(fo
     layers = weights, PagedAttention(torch.float16, 1, 1, 16, 16), LoraLinear(torch.float16, 16, (32, 32), rank=4)
     steps = Tuner((*MODEL, *layers, *fused(2048, form)), file).steps()
     parts = [name for name, _ in itertools.groupby(step.table or step.key for step in steps)]
-    assert {*parts[:2]} == {"quant:row", "quant:nibbles:16"}
+    assert {*parts[:2]} == {"quant:gemv", "quant:blocks:16"}
     parts[3:] = [name for name in parts[3:] if not name.startswith("fused")]
     assert parts[2:5] == ["quant.int4 providers", "paged_attention.decode", "paged_attention.decode providers"]
     assert max(map(parts.index, ("lora.linear:rows", "lora.linear providers"))) < parts.index("activation")
@@ -116,10 +116,11 @@ def test_what_takes_most_of_a_token_comes_first_and_then_the_choice_of_onednn(fo
 
 def test_the_choice_of_onednn_does_not_wait_for_a_value_that_changes_only_a_small_product(file):
     products = (QuantMatmul(torch.float16, size, 2048, Int4(128), bias=False) for size in (2048, 32768))
-    steps = Tuner((SIZES, *products), file).steps()
+    with device.assume(device.current()):  # with a real card's tiles, and not the interpreter's wider ones
+        steps = Tuner((SIZES, *products), file).steps()
     race = steps.index(Step(ops.declared()["quant.int4"]))
-    assert {"quant:row", "quant:nibbles:16"} == {step.table for step in steps[:race]}
-    assert steps[race + 1].name == "FILL" and steps[race + 1].table == "quant:nibbles:16"
+    assert {"quant:gemv", "quant:blocks:16"} == {step.table for step in steps[:race]}
+    assert steps[race + 1].name == "FILL" and steps[race + 1].table == "quant:blocks:16"
 
 
 @pytest.mark.parametrize("model", ops.examples())

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sglang_xpu.ops.core.cases import Maker
-from sglang_xpu.ops.quant.cases import random_weight
+from sglang_xpu.ops.matmul.cases import random_weight
 from sglang_xpu.weights.codecs import CODECS
 from sglang_xpu.weights.codecs.int4 import Int4
 from sglang_xpu.weights.codecs.int8 import Int8

@@ -15,7 +15,7 @@ from sglang_xpu.integration.core import unloaded
 from sglang_xpu.integration.preview import arguments, fit
 from sglang_xpu.ops.core.spec import Specs, of_kind
 from sglang_xpu.ops.experts.spec import ExpertLayer
-from sglang_xpu.ops.quant.spec import QuantMatmul
+from sglang_xpu.ops.matmul.spec import QuantMatmul
 from sglang_xpu.weights.codecs.plain import PLAIN
 
 

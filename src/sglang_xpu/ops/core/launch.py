@@ -142,7 +142,7 @@ class Binding:
                 raw[index] = address = value.data_ptr()
                 key += value.dtype, address & 15 == 0
             else:
-                key += _scalar_key(value)
+                key += _key(value)
         compiled = None if _ordinary else self._compiled.get(tuple(key)) or self._compile(tuple(key), grid, args)
         if compiled is None:
             self.through_triton(grid, args)
@@ -177,9 +177,14 @@ class Binding:
         return self.kernel.jit.run(*args, grid=grid, warmup=warmup, **self.constants, **options)
 
 
-def _scalar_key(value: Any) -> tuple[Any, ...]:
+def _key(value: Any) -> tuple[Any, ...]:
+    """Returns what Triton specialises an argument on. It looks at each member of a tuple."""
     if type(value) is int:
         return int, value == 1, value % 16 == 0, -(2**31) <= value < 2**31, value < 2**63
+    if isinstance(value, Tensor):
+        return value.dtype, value.data_ptr() & 15 == 0
+    if isinstance(value, tuple):
+        return (tuple(map(_key, value)),)
     return (type(value),)
 
 

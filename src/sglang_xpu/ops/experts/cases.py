@@ -12,13 +12,15 @@ from sglang_xpu.ops.core.tiles import cdiv
 from sglang_xpu.ops.experts.kernels.plans import BLOCKS
 from sglang_xpu.ops.experts.layout import Hooks, Nonlinearity
 from sglang_xpu.ops.experts.spec import ExpertLayer
+from sglang_xpu.ops.matmul.cases import isolate_codes, random_weight, smaller
 from sglang_xpu.ops.moe.cases import random_routes
-from sglang_xpu.ops.quant.cases import isolate_codes, random_weight, smaller
 from sglang_xpu.weights.codec import Codec
 from sglang_xpu.weights.codecs.fp8 import Fp8
 from sglang_xpu.weights.codecs.int4 import Int4
 from sglang_xpu.weights.codecs.int8 import Int8
 from sglang_xpu.weights.codecs.mxfp4 import Mxfp4
+from sglang_xpu.weights.codecs.nvfp4 import Nvfp4
+from sglang_xpu.weights.codecs.plain import PLAIN
 from sglang_xpu.weights.weight import Segment
 
 
@@ -39,9 +41,12 @@ def build(make: Maker, layer: ExpertLayer, tokens: int, hooked: bool = False, aw
     if awkward:
         isolate_codes(make, gate_up)
         isolate_codes(make, down)
+        routes = random_routes(make, tokens, layer.top_k, layer.experts, strays=tokens > 1)
+    else:  # As from a router, a token's experts all differ.
+        routes = make.put(torch.rand(tokens, layer.experts, generator=make.generator).topk(layer.top_k).indices.int())
     return {
         "x": make.normal(tokens, layer.hidden, std=max(layer.function.limit / 2, 1.0) if awkward else 1.0),
-        "routes": random_routes(make, tokens, layer.top_k, layer.experts, strays=awkward and tokens > 1),
+        "routes": routes,
         "weights": make.normal(tokens, layer.top_k, dtype=torch.float32),
         "gate_up": gate_up,
         "down": down,
@@ -71,6 +76,13 @@ _LAYERS = (
     ExpertLayer(FP32, 8, 2, 72, 40, Nonlinearity("gelu_tanh"), _ORDERED, columns=(96, 64)),
     ExpertLayer(FP16, 8, 2, 64, 136, formats=(Int8(), Fp8(128))),
 )
+# On Intel these take block loads, in both matmuls or in just one. Their rows end within a step.
+_OF_BLOCK_LOADS = (
+    ExpertLayer(BF16, 2, 2, 160, 128, *_GPT_OSS),
+    ExpertLayer(FP16, 2, 2, 144, 48, formats=(Nvfp4(), PLAIN), biases=(True, True)),
+    ExpertLayer(BF16, 2, 2, 112, 112, formats=_ORDERED, columns=(144, 128)),
+    ExpertLayer(BF16, 2, 2, 64, 32, formats=(Fp8(16), Int4(16))),
+)
 
 
 def checked(spec: ExpertLayer) -> list[Case]:
@@ -90,9 +102,9 @@ def decoding(spec: ExpertLayer) -> list[Case]:
 
 
 def work(x: Tensor, routes: Tensor, gate_up: Segment, down: Segment, **_: Any) -> Work:
-    """Counts only the weights of the experts that random routes are expected to reach."""
+    """Counts only the weights of the experts that the routes reach, or on the meta device are expected to."""
     pairs, experts = routes.numel(), gate_up.experts
-    reached = 1 - (1 - 1 / experts) ** pairs
+    reached = 1 - (1 - 1 / experts) ** pairs if routes.is_meta else len(routes.cpu().unique()) / experts
     flops = 2 * pairs * sum(weight.outputs * weight.columns for weight in (gate_up, down))
     return Work(2 * x.nbytes + int(reached * (gate_up.nbytes + down.nbytes)), flops)
 
@@ -103,6 +115,8 @@ CASES = Cases(
         *(_case(layer, tokens) for layer in _LAYERS for tokens in (1, 7)),
         *(_case(layer, tokens, hooked=True) for layer in _LAYERS[2:5] for tokens in (2, 7)),
         *(_case(dataclasses.replace(_LAYERS[0], experts=2), tokens) for tokens in (9, 90)),
+        *(_case(layer, tokens) for layer in _OF_BLOCK_LOADS for tokens in (7, 100)),
+        _case(_OF_BLOCK_LOADS[0], 7, hooked=True),
     ],
     checked=checked,
     timed=lambda spec: decoding(spec) + [_case(spec, tokens, awkward=False) for tokens in (64, 512, 2048)],

@@ -8,8 +8,8 @@ from torch import Tensor
 from sglang_xpu.ops.core.tiles import cdiv
 from sglang_xpu.ops.experts.layout import Hooks, Nonlinearity
 from sglang_xpu.ops.experts.reference import activate
+from sglang_xpu.ops.matmul.fallback import unpack
 from sglang_xpu.ops.moe.fallback import align
-from sglang_xpu.ops.quant.fallback import unpack
 from sglang_xpu.weights.weight import Segment
 
 WEIGHTS_AT_ONCE = 1 << 25  # limits the experts that are gathered and dequantised together

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sglang_xpu.ops.core.estimate import Estimate, apply_elementwise
 from sglang_xpu.ops.experts.layout import Hooks, Nonlinearity
-from sglang_xpu.ops.quant.reference import estimate, exact
+from sglang_xpu.ops.matmul.reference import estimate, exact
 from sglang_xpu.weights.weight import Segment
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,8 +17,9 @@ from sglang_xpu.ops.fused.layout import Linear, Pending, RmsNorm, Rope, SharedEx
 from sglang_xpu.ops.fused.spec import FusedBlockSpec, FusedGdn, FusedMoe, FusedNorm, FusedQkv, FusedSwiglu, Projection
 from sglang_xpu.ops.lora.cases import pool, requests
 from sglang_xpu.ops.lora.layout import Routing, StaticRouting
-from sglang_xpu.ops.quant.cases import random_weight, smaller
+from sglang_xpu.ops.matmul.cases import random_weight, smaller
 from sglang_xpu.ops.rope.cases import POSITIONS
+from sglang_xpu.weights.codec import Codec
 from sglang_xpu.weights.codecs.fp8 import Fp8
 from sglang_xpu.weights.codecs.int4 import Int4
 from sglang_xpu.weights.codecs.int8 import Int8
@@ -131,13 +133,14 @@ def _edge_cases(kind: Callable[..., FusedBlockSpec], widths: dict[str, Sizes], *
         yield case(kind(dtype, **fields | more), tokens, ranks)
 
 
-def _mixed(widths: Sizes, slices: Sizes) -> Projection:
+def _mixed(widths: Sizes, slices: Sizes, second: Codec) -> Projection:
     """Returns a projection whose two segments have different codecs, and hold these numbers of slices."""
-    return Projection(64, widths, tuple(zip((Int4(32), Int8()), slices, strict=True)), bias=True, rank=4)
+    return Projection(64, widths, tuple(zip((Int4(32), second), slices, strict=True)), bias=True, rank=4)
 
 
 _FIRST = {"out_proj": None, "addends": 0}  # a model's first norm has no projection before it and no residual
 _ROUTER, _ADAPTED_ROUTER = (Projection.of(_HIDDEN, (6,), PLAIN, rank=rank) for rank in (0, 8))
+_BA = Projection.of(64, (2, 2), Int8(), rank=4)
 EDGES = {
     "norm": [
         *_edge_cases(FusedNorm, {}, {}, {"shift": 1.0, "addends": 2}, {"hidden": 1032}, {}, _FIRST),
@@ -155,10 +158,17 @@ EDGES = {
         ),
         case(FusedQkv(FP16, 64, 0.0, None, 0, Projection(64, (128, 32, 32), rank=8), 32, 8, gated=True), 1, (8,)),
         case(FusedQkv(BF16, 64, 0.0, None, 0, Projection(64, (32,) * 3), 32, 16, neox=False, cache_dtype=BF16), 2),
-        *(case(FusedQkv(BF16, 64, 0.0, None, 1, _mixed((32, 16, 16), (2, 1)), 16, 16), n, (4,)) for n in (1, 3)),
+        *(
+            case(FusedQkv(BF16, 64, 0.0, None, 1, _mixed((32, 16, 16), (2, 1), Int8()), 16, 16), n, (4,))
+            for n in (1, 3)
+        ),
     ],
     "gdn": [
         *_edge_cases(FusedGdn, {"qkvz_proj": (9, 9, 35, 35), "ba_proj": (3, 3)}, {"shift": 1.0}, {"addends": 2}),
+        *(
+            case(FusedGdn(FP16, 64, 1.0, None, 1, _mixed((16, 16, 32, 32), (3, 1), PLAIN), _BA), n, (4,))
+            for n in (1, 2)
+        ),
         # Only one of the two projections takes LoRA, but both need the correction of the RMS factor.
         *(
             case(FusedGdn(BF16, 64, 1.0, Projection(64, (64,), rank=4), 1, qkvz_proj, ba_proj), 2, (4,))
@@ -170,7 +180,7 @@ EDGES = {
     ],
     "swiglu": [
         *_edge_cases(FusedSwiglu, {"gate_up_proj": (43, 43)}, {}, {"shift": 1.0}),
-        *(case(FusedSwiglu(FP16, 64, 0.0, None, 1, _mixed((40, 40), (1, 1))), n, (3,)) for n in (1, 2)),
+        *(case(FusedSwiglu(FP16, 64, 0.0, None, 1, _mixed((40, 40), (1, 1), Fp8())), n, (3,)) for n in (1, 2)),
     ],
     "moe": [
         *_edge_cases(
@@ -192,12 +202,9 @@ def _reduced(spec: FusedBlockSpec, inputs: int) -> FusedBlockSpec:
         fewer = min(spec.out_proj.inputs, inputs + spec.out_proj.inputs % 256)
         layers["out_proj"] = dataclasses.replace(spec.out_proj, inputs=fewer)
     if isinstance(spec, FusedQkv):
-        # Few heads, but with the same widths modulo 16, on which Triton specialises a kernel.
-        # `n & -n` is the largest power of two that divides n.
-        period = spec.head_size * 16 // min(spec.head_size & -spec.head_size, 16)
-        q, k, v = ((width - 1) % period + 1 for width in spec.qkv_proj.widths)
-        q = (spec.qkv_proj.widths[0] - 1) % (4 * period) + 1 if spec.gated else q + period
-        layers["qkv_proj"] = dataclasses.replace(spec.qkv_proj, widths=(q, k, v))
+        period = math.lcm(2 * spec.head_size, 256)  # whole heads with their gates, and the same divisors as `smaller`
+        widths = tuple(min(width, period + width % period) for width in spec.qkv_proj.widths)
+        layers["qkv_proj"] = dataclasses.replace(spec.qkv_proj, widths=widths)
     return dataclasses.replace(spec, **layers)  # type: ignore[arg-type]
 
 

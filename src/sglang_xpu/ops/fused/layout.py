@@ -26,7 +26,7 @@ class Linear(NamedTuple):
     """
 
     # A weight for our kernels, or a function that runs an external matmul, such as torch's or oneDNN's. Our kernels
-    # read an unquantised weight once for each token, so that suits only a narrow layer, such as a router.
+    # read a wholly unquantised weight once for each token, which suits only a narrow layer, such as a router.
     weight: Weight | Callable[[Tensor], Tensor]
     widths: tuple[int, ...]  # of the output's slices, such as q, k and v
     biased: bool = False  # whether `weight` adds a bias

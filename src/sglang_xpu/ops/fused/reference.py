@@ -15,8 +15,8 @@ from sglang_xpu.ops.core.estimate import Estimate, apply_elementwise
 from sglang_xpu.ops.fused.layout import Linear, Pending, RmsNorm, Rope, SharedExpert
 from sglang_xpu.ops.lora import reference as lora
 from sglang_xpu.ops.lora.layout import Routing
+from sglang_xpu.ops.matmul import reference as quant
 from sglang_xpu.ops.norm import reference as norms
-from sglang_xpu.ops.quant import reference as quant
 from sglang_xpu.ops.rope import reference as ropes
 from sglang_xpu.weights.weight import Segment, Weight
 

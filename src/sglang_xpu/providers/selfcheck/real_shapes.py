@@ -15,8 +15,8 @@ from torch import Tensor
 
 from sglang_xpu.ops.core.cases import Case, Maker, case
 from sglang_xpu.ops.core.op import Op
-from sglang_xpu.ops.quant import cases, reference
-from sglang_xpu.ops.quant.spec import QuantMatmul
+from sglang_xpu.ops.matmul import cases, reference
+from sglang_xpu.ops.matmul.spec import QuantMatmul
 from sglang_xpu.weights.weight import Segment, on_device, row_chunks
 
 ROWS = (1, 4, 16, 64, 256, 2048)  # the numbers of tokens to try

@@ -1,13 +1,14 @@
 """What int4 and int8 share. A weight is (code - zero point) * scale."""
 
 import dataclasses
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from sglang_xpu.weights.codec import Codec, Part, Parts
 from sglang_xpu.weights.codecs._scales import isolated, levelling_scales, make_scales_plausible, scaled
+from sglang_xpu.weights.decoding import Decoder, first_entry, second_entry
 from sglang_xpu.weights.layouts import TRANSPOSED
 
 
@@ -15,6 +16,11 @@ class IntegerCodec(Codec):
     codes: ClassVar[Part]
     middle: ClassVar[int]  # the zero point of a weight that stores none
     spread: ClassVar[float]  # about the standard deviation of random codes
+
+    @classmethod
+    def examples(cls) -> tuple[Self, ...]:
+        awkward = cls(16, zeros=True, ordered=True, scale_dtype=torch.float32)
+        return cls(128), cls(zeros=True), cls(32, zeros=True), cls(64, scale_dtype=torch.float16), awkward
 
     def parts(self, dtype: torch.dtype) -> dict[str, Part]:
         parts = {"codes": self.codes, "scales": Part(self.scale_dtype or dtype, self.group, TRANSPOSED)}
@@ -24,6 +30,13 @@ class IntegerCodec(Codec):
 
     def decode(self, parts: Parts, dtype: torch.dtype = torch.float32) -> Tensor:
         return scaled(parts["codes"].to(dtype), parts["scales"], self.group, self._zero_points(parts))
+
+    def _decoder(self, numbers: Any) -> Decoder:
+        """Returns the Triton decoder. `numbers` subtracts the default zero point if the weight stores none."""
+        scale = {"scale" if self.group else "row_scale": first_entry}
+        if self.zeros:
+            return Decoder((self.bits,), (self.group, self.group), numbers, zero=second_entry, **scale)
+        return Decoder((self.bits,), (self.group,), numbers, **scale)
 
     def _zero_points(self, parts: Parts) -> Tensor:
         return parts["zeros"] if "zeros" in parts else torch.full_like(parts["scales"], self.middle, dtype=torch.int8)

@@ -32,9 +32,9 @@ def make_scales_plausible(scales: Tensor, columns: int, spread: float) -> None:
 
 def isolated(codes: Tensor, zero_codes: Tensor | int, columns: int, bits: int) -> Tensor:
     """Returns a row for each code, which has it in each place of one 32-bit word, and the row's zero code elsewhere."""
-    per_word = 32 // bits
-    word = torch.arange(len(codes)) // per_word % (columns // per_word)
-    chosen = torch.arange(columns) // per_word == word[:, None]
+    per_word, column = 32 // bits, torch.arange(columns)
+    word_of_column = column // (8 * per_word) * 8 + column % 16 // 2  # see `layouts.Plane`
+    chosen = word_of_column == (torch.arange(len(codes)) // per_word % (word_of_column.max() + 1))[:, None]
     return codes[:, None].where(chosen, zero_codes[:, None] if isinstance(zero_codes, Tensor) else zero_codes)
 
 

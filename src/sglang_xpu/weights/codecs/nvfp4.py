@@ -7,12 +7,25 @@ layer's experts, each keep their own within one segment.
 from dataclasses import dataclass
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from sglang_xpu.weights.codec import Codec, Part, Parts
 from sglang_xpu.weights.codecs._floats import E4M3_NAN, e2m1, e4m3
 from sglang_xpu.weights.codecs._scales import isolated, levelling_scales, make_scales_plausible, scaled
-from sglang_xpu.weights.layouts import NIBBLES, TRANSPOSED
+from sglang_xpu.weights.decoding import Decoder, exactly, minifloats, second_entry
+from sglang_xpu.weights.layouts import TRANSPOSED, Plane
+
+
+@triton.jit
+def _numbers(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    return minifloats(codes, 2, 1, DTYPE)
+
+
+@triton.jit
+def _scale(entries: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
+    return exactly(minifloats(entries[0].to(tl.int16), 4, 3, DTYPE))
 
 
 @dataclass(frozen=True)
@@ -22,13 +35,17 @@ class Nvfp4(Codec):
 
     def parts(self, dtype: torch.dtype) -> dict[str, Part]:
         return {
-            "codes": Part(torch.uint8, 1, NIBBLES),
+            "codes": Part(torch.uint8, 1, Plane(4)),
             "scales": Part(torch.uint8, self.group, TRANSPOSED),
             "row_scales": Part(torch.float32, 0, TRANSPOSED),
         }
 
     def decode(self, parts: Parts, dtype: torch.dtype = torch.float32) -> Tensor:
         return scaled(e2m1(parts["codes"], dtype), e4m3(parts["scales"], dtype) * parts["row_scales"], self.group)
+
+    @property
+    def decoder(self) -> Decoder:
+        return Decoder((4,), (self.group, 0), _numbers, scale=_scale, row_scale=second_entry)
 
     def make_plausible(self, tensors: dict[str, Tensor], columns: int) -> None:
         """A producer scales the largest group to 448, so real scales are large. These are 64 to 240."""

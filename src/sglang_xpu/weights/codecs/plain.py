@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sglang_xpu.weights.codec import Codec, Part, Parts
+from sglang_xpu.weights.decoding import Decoder
 from sglang_xpu.weights.layouts import ROWS
 
 
@@ -15,6 +16,10 @@ class Plain(Codec):
 
     def decode(self, parts: Parts, dtype: torch.dtype = torch.float32) -> Tensor:
         return parts["codes"].to(dtype)
+
+    @property
+    def decoder(self) -> Decoder:
+        return Decoder(planes=())
 
     def make_plausible(self, tensors: dict[str, Tensor], columns: int) -> None:
         tensors["codes"].mul_(columns**-0.5)

@@ -13,7 +13,7 @@ import math
 import torch
 from torch import Tensor
 
-from sglang_xpu.weights.codec import Parts
+from sglang_xpu.weights.codec import Codec, Parts
 from sglang_xpu.weights.codecs._floats import E4M3_NAN
 from sglang_xpu.weights.codecs.fp8 import Fp8
 from sglang_xpu.weights.codecs.int4 import Int4
@@ -25,7 +25,7 @@ from sglang_xpu.weights.readers._words import codes_per_word, unpack, zero_point
 from sglang_xpu.weights.refusal import unsupported
 from sglang_xpu.weights.stored import WORDS, Packing, Scheme, StoredModule
 
-CODECS = {("int", 4): Int4, ("int", 8): Int8, ("float", 8): Fp8}
+CODECS: dict[tuple[str, int], type[Codec]] = {("int", 4): Int4, ("int", 8): Int8, ("float", 8): Fp8}
 
 
 def _scales_and_zeros(stored: StoredModule, outputs: int, inputs: int) -> Parts:

@@ -81,8 +81,7 @@ class Reader:
         if not (ops := matmul_ops(base)) or not ops.isdisjoint(self.external):
             return None
         weight = base.quant_method.slot.weight(base.bias)
-        fits = all(segment.columns == base.input_size and segment.codec != PLAIN for segment in weight.segments)
-        return weight if fits else None
+        return weight if all(segment.columns == base.input_size for segment in weight.segments) else None
 
     def linear(self, layer: Any, *widths: int, narrow: bool = False) -> LinearLayer:
         """Reads a layer whose output slices must have these widths, or that has one slice if none are given.

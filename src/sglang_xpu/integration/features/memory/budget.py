@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sglang_xpu.ops.quant.kernels.dispatch import SCRATCH
+from sglang_xpu.ops.matmul.kernels.dispatch import SCRATCH
 
 MIB, GIB = 1 << 20, 1 << 30
 

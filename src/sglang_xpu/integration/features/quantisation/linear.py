@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sglang_xpu.integration.core.layers import Layers
 from sglang_xpu.integration.features.quantisation import weight_loader
-from sglang_xpu.ops.quant.spec import QuantMatmul
+from sglang_xpu.ops.matmul.spec import QuantMatmul
 from sglang_xpu.providers import serve
 from sglang_xpu.providers.onednn import needs_rounded_scales
 from sglang_xpu.weights.codec import Codec

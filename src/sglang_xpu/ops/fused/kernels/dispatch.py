@@ -9,7 +9,7 @@ LoRA expand (b @ low). To save launches, the shrink and the epilogue run inside 
 | `add_norm` | 1 | Its epilogue, the residual add, the norm, and the input projections' shrinks |
 | `rope`, `swiglu`, `linear` | 1 with our row kernel inside it, else 2 | An input projection's matmul and epilogue |
 
-A weight of several segments takes a matmul launch for each.
+`rope` and `linear` repeat their launches for each segment of a weight.
 """
 
 from torch import Tensor

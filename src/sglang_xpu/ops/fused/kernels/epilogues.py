@@ -1,9 +1,12 @@
 """The kernels that finish an input projection: with rope, with SwiGLU, or with nothing more.
 
-Each program owns pairs of the outputs of one token. Given a weight's `codes`, it computes their matmul itself.
+Each program owns pairs of the outputs of one token. Given a segment's `tensors`, it computes their matmul itself.
 Otherwise it sums the `product` of an earlier launch. It then corrects the norm's RMS factor, and adds the LoRA update.
+A launch covers the `count` outputs from `first_output`, so that each segment of a weight can have its own.
 """
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import triton
@@ -17,14 +20,17 @@ from sglang_xpu.ops.core.launch import Binding, Kernel, kernel
 from sglang_xpu.ops.core.tiles import Tiles, cdiv, next_power_of_2
 from sglang_xpu.ops.fused.kernels import matmuls
 from sglang_xpu.ops.fused.kernels.lora import SPLITS, expand, load_factors, tail, token_workspace
-from sglang_xpu.ops.fused.kernels.matmuls import sum_parts
+from sglang_xpu.ops.fused.kernels.matmuls import Matmul, sum_parts
 from sglang_xpu.ops.fused.kernels.norm import Normed
 from sglang_xpu.ops.fused.layout import Linear, Rope
 from sglang_xpu.ops.lora.kernels.pool import MAX_SLICES, load_adapter
 from sglang_xpu.ops.lora.kernels.row_kernels import FIELDS
-from sglang_xpu.ops.quant.kernels.row import row_matmul
+from sglang_xpu.ops.matmul.kernels import plans
+from sglang_xpu.ops.matmul.kernels.linear import linear_row
+from sglang_xpu.ops.matmul.kernels.row import row_matmul
 from sglang_xpu.ops.rope.kernels import pair_columns, rotate
-from sglang_xpu.weights.codec import Codec
+from sglang_xpu.weights.codecs.plain import PLAIN
+from sglang_xpu.weights.weight import Segment, Weight
 
 # These tiles serve a kernel that follows a matmul. One that includes the matmul takes the matmul's tiles.
 ROPE, SWIGLU, LINEAR = (
@@ -36,18 +42,25 @@ ROPE, SWIGLU, LINEAR = (
     )
     for name in ("fused.qkv", "fused.swiglu", "fused:linear")
 )
+# The row kernel's tiles for an unquantised weight, whose few outputs must spread over many programs.
+NARROW = Tiles(
+    "fused:narrow",
+    {"OUTPUTS": 2, "SPANS": 128, "num_warps": 8, "warp_size": 16},
+    space={"OUTPUTS": (2, 4), "SPANS": (64, 128, 256), "num_warps": (4, 8, 16)},
+    cuda={"SPANS": 1024},
+)
 GATE_COLUMNS = tl.constexpr(1024)  # a shared expert's gate is read in steps of this many columns
 
 
 @triton.jit
 def _project(
     x: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
+    tensors: tl.tuple,
     order: tl.tensor,
     bias: tl.tensor,
-    units: tl.tensor,
+    hidden: tl.tensor,
+    first_output: tl.tensor,
+    count: tl.tensor,
     product: tl.tensor,
     parts: tl.tensor,
     b: tl.tensor,
@@ -58,9 +71,7 @@ def _project(
     column: tl.tensor,
     inside: tl.tensor,
     slices: tl.tensor,
-    CODE: tl.constexpr,
-    GROUP: tl.constexpr,
-    UNIT: tl.constexpr,
+    CODEC: tl.constexpr,
     SPANS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     RANKS: tl.constexpr,
@@ -82,13 +93,12 @@ def _project(
             b, token_workspace(low, token, MAX_RANK), column, inside, slices, index, rank, MAX_RANK
         )
     if product is None:
-        n, real, inputs = column.reshape(2 * PAIRS), inside.reshape(2 * PAIRS), units * UNIT
+        n, real = (column - first_output).reshape(2 * PAIRS), inside.reshape(2 * PAIRS)
         total = row_matmul(
-            x + token * inputs, codes, scales, zeros, order, bias, None, None, n, real, 1, outputs, units, inputs,
-            CODE, GROUP, UNIT, 1, SPANS,
-        ).reshape(2, PAIRS)  # fmt: skip
+            x + token * hidden, tensors, order, bias, None, None, n, real, 1, count, hidden, hidden, CODEC, 1, SPANS
+        ).reshape(2, PAIRS)
     else:
-        total = sum_parts(product + token * outputs + column, inside, parts, tl.num_programs(0) * outputs)
+        total = sum_parts(product + token * count + (column - first_output), inside, parts, tl.num_programs(0) * count)
     if low is not None:
         exact = tl.rsqrt(tl.sum(terms))
         total *= exact / applied
@@ -100,12 +110,12 @@ def _project(
 @kernel
 def fused_linear(
     x: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
+    tensors: tl.tuple,
     order: tl.tensor,
     bias: tl.tensor,
-    units: tl.int32,
+    hidden: tl.tensor,
+    first_output: tl.tensor,
+    count: tl.tensor,
     product: tl.tensor,
     parts: tl.int32,
     b: tl.tensor,
@@ -118,30 +128,29 @@ def fused_linear(
     width1: tl.tensor,
     width2: tl.tensor,
     width3: tl.tensor,
-    CODE: tl.constexpr,
-    GROUP: tl.constexpr,
-    UNIT: tl.constexpr,
+    outputs: tl.tensor,
+    CODEC: tl.constexpr,
     SPANS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     RANKS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    """out [tokens, outputs] = the projection, whose slices have these widths, padded with 0.
+    """out [tokens, outputs] = the projection. The launch's slices have these widths, padded with 0.
 
     A program owns 2 * PAIRS consecutive outputs of one slice.
     """
     # Skip the slices that end before this program's outputs.
-    first, start, width, part = tl.program_id(1) * (2 * PAIRS), width0 * 0, width0, first_slice
+    first, start, width, part = tl.program_id(1) * (2 * PAIRS), first_output, width0, first_slice
     for NEXT in tl.static_range(3):
         beyond, padded = first >= width, (width + 2 * PAIRS - 1) // (2 * PAIRS) * (2 * PAIRS)
         first, start = tl.where(beyond, first - padded, first), tl.where(beyond, start + width, start)
         width, part = tl.where(beyond, width1 if NEXT == 0 else width2 if NEXT == 1 else width3, width), part + beyond
-    half, outputs = tl.arange(0, 2), width0 + width1 + width2 + width3
+    half = tl.arange(0, 2)
     within = first + half[:, None] * PAIRS + tl.arange(0, PAIRS)[None, :]
     column, inside = start + within, within < width
     total = _project(
-        x, codes, scales, zeros, order, bias, units, product, parts, b, low, rows, owners, outputs, column, inside,
-        part + half * 0, CODE, GROUP, UNIT, SPANS, MAX_RANK, RANKS,
+        x, tensors, order, bias, hidden, first_output, count, product, parts, b, low, rows, owners, outputs,
+        column, inside, part + half * 0, CODEC, SPANS, MAX_RANK, RANKS,
     )  # fmt: skip
     tl.store(out + tl.program_id(0) * outputs + column, cast_reduced(total, out.dtype.element_ty), inside)
 
@@ -149,12 +158,12 @@ def fused_linear(
 @kernel
 def fused_swiglu(
     x: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
+    tensors: tl.tuple,
     order: tl.tensor,
     bias: tl.tensor,
-    units: tl.int32,
+    hidden: tl.tensor,
+    first_output: tl.tensor,
+    count: tl.tensor,
     product: tl.tensor,
     parts: tl.int32,
     b: tl.tensor,
@@ -165,10 +174,7 @@ def fused_swiglu(
     out: tl.tensor,
     width: tl.tensor,
     shared_gate: tl.tensor,
-    hidden: tl.tensor,
-    CODE: tl.constexpr,
-    GROUP: tl.constexpr,
-    UNIT: tl.constexpr,
+    CODEC: tl.constexpr,
     SPANS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     RANKS: tl.constexpr,
@@ -187,8 +193,8 @@ def fused_swiglu(
             values = tl.load(x + token * hidden + at, at < hidden, 0.0).to(tl.float32)
             terms += values * tl.load(shared_gate + at, at < hidden, 0.0).to(tl.float32)
     total = _project(
-        x, codes, scales, zeros, order, bias, units, product, parts, b, low, rows, owners, 2 * width, column, inside,
-        first_slice + half, CODE, GROUP, UNIT, SPANS, MAX_RANK, RANKS,
+        x, tensors, order, bias, hidden, first_output, count, product, parts, b, low, rows, owners, 2 * width,
+        column, inside, first_slice + half, CODEC, SPANS, MAX_RANK, RANKS,
     )  # fmt: skip
     gate, up = tl.split(total.T)
     result = apply_activation(gate, "silu") * up
@@ -200,12 +206,12 @@ def fused_swiglu(
 @kernel
 def fused_rope(
     x: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
+    tensors: tl.tuple,
     order: tl.tensor,
     bias: tl.tensor,
-    units: tl.int32,
+    hidden: tl.tensor,
+    first_output: tl.tensor,
+    count: tl.tensor,
     product: tl.tensor,
     parts: tl.int32,
     b: tl.tensor,
@@ -222,9 +228,7 @@ def fused_rope(
     k_weight: tl.tensor,
     eps: tl.float32,
     shift: tl.float32,
-    CODE: tl.constexpr,
-    GROUP: tl.constexpr,
-    UNIT: tl.constexpr,
+    CODEC: tl.constexpr,
     SPANS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     RANKS: tl.constexpr,
@@ -240,7 +244,8 @@ def fused_rope(
     and these move to the end of `out`. A program owns PAIRS pairs of one head, which with a QK norm is the whole head.
     """
     BLOCKS: tl.constexpr = (SIZE // 2 + PAIRS - 1) // PAIRS
-    token, head, outputs = tl.program_id(0), tl.program_id(1) // BLOCKS, (heads + 2 * kv_heads) * SIZE
+    token, outputs = tl.program_id(0), (heads + 2 * kv_heads) * SIZE
+    head = first_output // SIZE + tl.program_id(1) // BLOCKS
     pair, half = tl.program_id(1) % BLOCKS * PAIRS + tl.arange(0, PAIRS), tl.arange(0, 2)
     kind = (head >= heads).to(tl.int32) + (head >= heads + kv_heads).to(tl.int32)  # 0 for q, 1 for k and 2 for v
     is_qk, out_head, real = kind < 2, head, pair < SIZE // 2
@@ -255,10 +260,10 @@ def fused_rope(
         gains = tl.where(kind == 0, q_weight, k_weight)
         first_gain, second_gain = tl.load(gains + first_at, real, 0.0), tl.load(gains + second_at, real, 0.0)
     column = head * SIZE + tl.where(half[:, None] == 0, first_at[None, :], second_at[None, :])
+    inside = tl.broadcast_to(real[None, :], (2, PAIRS))
     total = _project(
-        x, codes, scales, zeros, order, bias, units, product, parts, b, low, rows, owners, outputs, column,
-        tl.broadcast_to(real[None, :], (2, PAIRS)), first_slice + kind + half * 0, CODE, GROUP, UNIT, SPANS, MAX_RANK,
-        RANKS,
+        x, tensors, order, bias, hidden, first_output, count, product, parts, b, low, rows, owners, outputs,
+        column, inside, first_slice + kind + half * 0, CODEC, SPANS, MAX_RANK, RANKS,
     )  # fmt: skip
     first, second = tl.split(total.T)
     if q_weight is not None:
@@ -272,83 +277,114 @@ def fused_rope(
 
 
 class Source(NamedTuple):
-    """Where an epilogue's outputs come from."""
+    """The outputs that one launch of an epilogue covers, and where they come from."""
 
-    arguments: tuple[Any, ...]  # those that all three kernels take, from x to `first_slice`
-    weight: tuple[Codec, int] | None  # the codec and the columns of the weight, if the kernel includes the matmul
-    max_rank: int
-
-
-def _source(normed: Normed, linear: Linear, may_include_matmul: bool = True) -> Source:
-    """Launches the projection's matmul, unless the epilogue can include it."""
-    x, b = normed.x, None if normed.low is None else linear.b
-    lora = b, normed.low, normed.rows, normed.owners, normed.first_slice
-    if may_include_matmul and (segment := matmuls.for_row_kernel(x, linear)):
-        arguments = x, *matmuls.row_arguments(segment), None, 0, *lora
-        return Source(arguments, (segment.codec, segment.columns), normed.max_rank)
-    product = matmuls.matmul(x, linear)
-    return Source((x, *matmuls.NO_ROW_ARGUMENTS, product.sums, product.parts, *lora), None, normed.max_rank)
+    arguments: tuple[Any, ...]  # those that all three kernels take, from x to `owners`
+    matmul: Binding | None  # the row kernel's plan, if the epilogue includes the matmul
+    slices: slice
 
 
-def _bind(epilogue: Kernel, table: Tiles, weight: tuple[Codec, int] | None, max_rank: int, **more: Any) -> Binding:
+def _source(
+    normed: Normed, linear: Linear, weight: Matmul, first_output: int = 0, may_include_matmul: bool = True
+) -> Source:
+    """Launches the matmul by `weight`, which is the layer's or a segment of it, unless the epilogue can include it."""
+    x, edges = normed.x, (0, *itertools.accumulate(linear.widths))
+    count = weight.outputs if isinstance(weight, Segment) else edges[-1]
+    slices = slice(edges.index(first_output), edges.index(first_output + count))
+    sizes = x.shape[1], first_output, count
+    lora = None if normed.low is None else linear.b, normed.low, normed.rows, normed.owners
+    if isinstance(weight, Segment) and may_include_matmul:
+        is_narrow = weight.codec == PLAIN and count == edges[-1]
+        if is_narrow or matmuls.suits_row_kernel(x):
+            matmuls.check_columns(x, weight)
+            arguments = x, weight.tensors, weight.order, weight.bias, *sizes, None, 0, *lora
+            return Source(arguments, _narrow_plan() if is_narrow else plans.row(weight.codec), slices)
+    product = matmuls.matmul(x, weight)
+    return Source((x, None, None, None, *sizes, product.sums, product.parts, *lora), None, slices)
+
+
+def _sources(normed: Normed, linear: Linear, may_include_matmul: bool = True) -> Iterator[Source]:
+    """Yields a source for each segment of the layer's weight."""
+    if not isinstance(linear.weight, Weight):
+        yield _source(normed, linear, linear.weight)
+        return
+    first_output = 0
+    for segment in linear.weight.segments:
+        yield _source(normed, linear, segment, first_output, may_include_matmul)
+        first_output += segment.outputs
+
+
+@planned
+def _narrow_plan() -> Binding:
+    return linear_row.bind(CODEC=PLAIN.decoder, **NARROW.pick())
+
+
+def _bind(epilogue: Kernel, table: Tiles, matmul: Binding | None, max_rank: int, **more: Any) -> Binding:
     ranks = next_power_of_2(max_rank)
-    if weight:
-        tiles = matmuls.row_tiles(*weight)
+    if matmul:
+        tiles = matmul.constants | matmul.options
         tiles["PAIRS"] = tiles.pop("OUTPUTS") // 2
     else:
-        tiles = table.pick() | matmuls.NO_ROW_TILES
+        tiles = table.pick() | {"CODEC": None, "SPANS": 1}
         tiles["PAIRS"] = max(tiles.pop("ELEMENTS") // (2 * max(ranks, 8)), 1)  # a pair reads two rows of b
     return epilogue.bind(**tiles | more, MAX_RANK=max_rank, RANKS=ranks)
 
 
 @planned
-def _linear_plan(weight: tuple[Codec, int] | None, max_rank: int, widths: tuple[int, ...]) -> tuple[Binding, int]:
+def _linear_plan(matmul: Binding | None, max_rank: int, widths: tuple[int, ...]) -> tuple[Binding, int]:
     """Returns the launch, and its number of programs for each token."""
-    launch = _bind(fused_linear, LINEAR, weight, max_rank)
+    launch = _bind(fused_linear, LINEAR, matmul, max_rank)
     return launch, sum(cdiv(width, 2 * launch.constants["PAIRS"]) for width in widths)
 
 
 @planned
-def _swiglu_plan(weight: tuple[Codec, int] | None, max_rank: int) -> Binding:
-    return _bind(fused_swiglu, SWIGLU, weight, max_rank)
+def _swiglu_plan(matmul: Binding | None, max_rank: int) -> Binding:
+    return _bind(fused_swiglu, SWIGLU, matmul, max_rank)
 
 
 @planned
 def _rope_plan(
-    weight: tuple[Codec, int] | None, max_rank: int, size: int, rotary: int, neox: bool, gated: bool, qk_norm: bool
+    matmul: Binding | None, max_rank: int, size: int, rotary: int, neox: bool, gated: bool, qk_norm: bool
 ) -> Binding:
     head = {"SIZE": size, "ROTARY": rotary, "NEOX": neox, "GATED": gated}
-    launch, whole_head = _bind(fused_rope, ROPE, weight, max_rank, **head), next_power_of_2(size // 2)
+    launch, whole_head = _bind(fused_rope, ROPE, matmul, max_rank, **head), next_power_of_2(size // 2)
     if qk_norm or launch.constants["PAIRS"] > whole_head:
-        return _bind(fused_rope, ROPE, weight, max_rank, **head, PAIRS=whole_head)
+        return _bind(fused_rope, ROPE, matmul, max_rank, **head, PAIRS=whole_head)
     return launch
 
 
 def linear(normed: Normed, projection: Linear) -> Tensor:
     if normed.low is None and callable(projection.weight):
         return projection.weight(normed.x)  # there is nothing to correct, add or sum
-    source, widths, tokens = _source(normed, projection), projection.widths, len(normed.x)
-    launch, programs = _linear_plan(source.weight, source.max_rank, widths)
-    out = normed.x.new_empty((tokens, sum(widths)))
-    launch((tokens, programs), *source.arguments, out, *widths, *(0,) * (MAX_SLICES - len(widths)))
+    tokens, outputs = len(normed.x), sum(projection.widths)
+    out = normed.x.new_empty((tokens, outputs))
+    for arguments, matmul, slices in _sources(normed, projection):
+        widths = projection.widths[slices]
+        launch, programs = _linear_plan(matmul, normed.max_rank, widths)
+        padding = (0,) * (MAX_SLICES - len(widths))
+        launch((tokens, programs), *arguments, normed.first_slice + slices.start, out, *widths, *padding, outputs)
     return out
 
 
 def swiglu(normed: Normed, gate_up_proj: Linear, shared_gate: Tensor | None = None) -> Tensor:
-    source, (tokens, hidden), width = _source(normed, gate_up_proj), normed.x.shape, gate_up_proj.widths[0]
-    launch, out = _swiglu_plan(source.weight, source.max_rank), normed.x.new_empty((tokens, width))
-    launch((tokens, cdiv(width, launch.constants["PAIRS"])), *source.arguments, out, width, shared_gate, hidden)
+    weight: Matmul = gate_up_proj.weight
+    # A program needs both gate and up. If they are two segments, one source joins their matmuls' results.
+    if isinstance(weight, Weight) and len(weight.segments) == 1:
+        weight = weight.only
+    (arguments, matmul, _), tokens, width = _source(normed, gate_up_proj, weight), len(normed.x), gate_up_proj.widths[0]
+    launch, out = _swiglu_plan(matmul, normed.max_rank), normed.x.new_empty((tokens, width))
+    launch((tokens, cdiv(width, launch.constants["PAIRS"])), *arguments, normed.first_slice, out, width, shared_gate)
     return out
 
 
 def rope(normed: Normed, qkv_proj: Linear, rope: Rope, positions: Tensor) -> Tensor:
     size, cache, neox, q_norm, k_norm, gated = rope
-    # A QK norm needs a whole head in one program, which is too many outputs for the row kernel.
-    source = _source(normed, qkv_proj, may_include_matmul=q_norm is None)
-    launch = _rope_plan(source.weight, source.max_rank, size, cache.shape[1], neox, gated, q_norm is not None)
     qk_norm = (q_norm.weight, k_norm.weight, q_norm.eps, q_norm.shift) if q_norm and k_norm else (None, None, 0.0, 0.0)
     tokens, heads, kv_heads = len(normed.x), qkv_proj.widths[0] // size, qkv_proj.widths[1] // size
     out = normed.x.new_empty((tokens, sum(qkv_proj.widths)))
-    programs = (heads + 2 * kv_heads) * cdiv(size // 2, launch.constants["PAIRS"])
-    launch((tokens, programs), *source.arguments, out, heads, kv_heads, positions, cache, *qk_norm)
+    # A QK norm needs a whole head in one program, which is too many outputs for the row kernel.
+    for arguments, matmul, slices in _sources(normed, qkv_proj, may_include_matmul=q_norm is None):
+        launch = _rope_plan(matmul, normed.max_rank, size, cache.shape[1], neox, gated, q_norm is not None)
+        programs = sum(qkv_proj.widths[slices]) // size * cdiv(size // 2, launch.constants["PAIRS"])
+        launch((tokens, programs), *arguments, normed.first_slice, out, heads, kv_heads, positions, cache, *qk_norm)
     return out

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from sglang_xpu.ops.core.cases import FLOATS, Case, Cases, Maker, Work, case
 from sglang_xpu.ops.core.spec import BF16, FP16, FP32
-from sglang_xpu.ops.quant.kernels.plans import DEQUANTISE_ROWS
-from sglang_xpu.ops.quant.spec import QuantMatmul
+from sglang_xpu.ops.core.tiles import cdiv
+from sglang_xpu.ops.matmul.kernels import plans
+from sglang_xpu.ops.matmul.spec import QuantMatmul
 from sglang_xpu.weights.codec import Codec
 from sglang_xpu.weights.codecs import CODECS
 from sglang_xpu.weights.weight import Segment
+
+DEQUANTISE_ROWS = max(plans.DEQUANTISE_ROWS.values())  # enough for that path on every GPU
 
 
 def random_weight(make: Maker, codec: Codec, *shape: int, bias: bool = False, inputs: int = 0) -> Segment:
@@ -65,29 +68,37 @@ def build(
     return {"x": x, "weight": weight}
 
 
-def edges(qtype: str) -> list[Case]:
-    """Runs each kernel on a simple weight, on one with a short last group and every option, and on a per-channel one.
+def _rows_for_every_code(codec: Codec) -> int:
+    """Returns a number of outputs at which `isolate_codes` has room for every code, and Intel uses block loads."""
+    return cdiv(len(codec.every_code(32, torch.Generator())["codes"]), 24) * 32
 
-    The long rows are split among programs. The last cases give every code to both decoders, and to the tile's decoder
-    in each dtype, because it differs between them.
+
+def edges(qtype: str) -> list[Case]:
+    """Runs each kernel on the format's usual codec, and on its others at sizes that leave a short last group.
+
+    The long rows are split among programs. On Intel, 48 outputs take block loads in 16 bits, and 21 take pointers. The
+    last cases give every code to each main loop in each dtype, because a decoder differs between them.
     """
-    kind = CODECS[qtype]
-    simple, per_channel = kind(128), kind(zeros=qtype == "int4")
-    awkward = kind(32, zeros=qtype != "fp8", ordered=True)
+    usual, *others = CODECS[qtype].examples()
+    all_codes = {"outputs": _rows_for_every_code(usual), "columns": 256, "form": usual, "every_code": True}
     return [
         *(
-            case(build, dtype, rows=rows, outputs=24, columns=2304, form=simple, bias=dtype == FP16)
+            case(build, dtype, rows=rows, outputs=32, columns=2304, form=usual, bias=dtype == FP16)
             for dtype, rows in itertools.product(FLOATS, (1, 3))
         ),
         *(
-            case(build, dtype, rows=rows, outputs=21, columns=columns, form=form, bias=True, gap=1)
-            for rows, dtype in zip((1, 20, 70, DEQUANTISE_ROWS), (FP32, FP16, BF16, FP32), strict=True)
-            for form, columns in ((awkward, 104), (per_channel, 96))
+            case(build, dtype, rows=rows, outputs=outputs, columns=columns, form=form, bias=True, gap=1)
+            for form in others or [usual]
+            for dtype, rows, outputs, columns in (
+                (FP32, 1, 21, 104),
+                (FP16, 20, 48, 144),
+                (BF16, 70, 48, 144),
+                (BF16, 20, 21, 104),
+                (FP32, DEQUANTISE_ROWS, 21, 104),
+            )
         ),
-        *(
-            case(build, dtype, rows=rows, outputs=3 * 2**kind.bits // 2, columns=256, form=simple, every_code=True)
-            for rows, dtype in ((1, FP16), (3, FP16), (3, BF16), (3, FP32))
-        ),
+        *(case(build, dtype, rows=rows, **all_codes) for rows, dtype in ((1, FP16), (3, FP16), (3, BF16), (3, FP32))),
+        *(case(build, dtype, rows=3, **all_codes | {"columns": 248}) for dtype in (FP16, BF16)),
     ]
 
 
@@ -105,7 +116,10 @@ def smaller(size: int) -> int:
 
 
 def checked(qtype: str, spec: QuantMatmul) -> list[Case]:
-    outputs, short = min(spec.outputs, 2**spec.format.bits + 128 + spec.outputs % 16), smaller(spec.columns)
+    outputs, short = (
+        min(spec.outputs, max(_rows_for_every_code(spec.format), 160) + spec.outputs % 32),
+        smaller(spec.columns),
+    )
     return _cases(
         qtype,
         spec,

@@ -1,0 +1,112 @@
+"""Loads a segment's tables, and applies its scales, zero points and bias. Indices have any shapes that broadcast."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def plane_width(columns: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Returns the number of 16-bit words in a row of a plane, which is padded to whole blocks."""
+    return (columns + 256 // BITS - 1) // (256 // BITS) * 16
+
+
+@triton.jit
+def _load_entry(
+    table: tl.tensor,
+    expert: tl.tensor,
+    n: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    outputs: tl.tensor,
+    columns: tl.tensor,
+    SPAN: tl.constexpr,
+) -> tl.tensor:
+    if SPAN == 0:
+        places = table + expert * outputs + n
+    else:
+        # Intel's compiler makes a branch of a signed division, and moves no load across it.
+        group = (tl.cast(column, tl.uint32) // SPAN).to(tl.int32)
+        places = table + expert * outputs * ((columns + SPAN - 1) // SPAN) + (group * outputs + n)
+    if mask is None:
+        entry = tl.load(places)
+    else:
+        places, mask = tl.broadcast(places, mask)
+        entry = tl.load(places, mask, 0)
+    return entry
+
+
+@triton.jit
+def load_entries(
+    tensors: tl.tuple,
+    expert: tl.tensor,
+    n: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    outputs: tl.tensor,
+    columns: tl.tensor,
+    CODEC: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Returns each table's entries for the rows `n` at `column`. The compiler drops the loads that go unused."""
+    PLANES: tl.constexpr = len(CODEC.planes)
+    TABLES: tl.constexpr = len(CODEC.spans)
+    entries: tl.tuple = ()
+    for TABLE in tl.static_range(TABLES):
+        entry = _load_entry(tensors[PLANES + TABLE], expert, n, column, mask, outputs, columns, CODEC.spans[TABLE])
+        entries += (entry,)
+    return entries
+
+
+@triton.jit
+def less_zero(numbers: tl.tensor, entries: tl.tuple, CODEC: tl.constexpr) -> tl.tensor:
+    """Subtracts the zero point, if there is one. The difference is exact."""
+    if CODEC.zero is not None:
+        numbers -= CODEC.zero(entries, numbers.dtype).to(tl.float32).to(numbers.dtype)
+    return numbers
+
+
+@triton.jit
+def dequantise(numbers: tl.tensor, entries: tl.tuple, CODEC: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Returns the weights without their row's scale. Each is rounded once, to DTYPE."""
+    scale = tl.full((), 1, DTYPE) if CODEC.scale is None else CODEC.scale(entries, DTYPE)
+    if numbers.dtype == DTYPE and scale.dtype == DTYPE and CODEC.minimum is None:
+        weights = less_zero(numbers, entries, CODEC)
+        if CODEC.scale is not None:
+            weights *= scale
+    else:
+        weights = add_group(0.0, numbers.to(tl.float32), 1.0, entries, CODEC)
+    return weights.to(DTYPE)
+
+
+@triton.jit
+def add_group(
+    total: tl.tensor, sums: tl.tensor, x_sums: tl.tensor, entries: tl.tuple, CODEC: tl.constexpr
+) -> tl.tensor:
+    """Adds one group's share of a matmul, given its sums of x * number and of x alone. All are float32."""
+    scale = 1.0 if CODEC.scale is None else CODEC.scale(entries, tl.float32).to(tl.float32)
+    if CODEC.zero is not None:
+        total += x_sums * (CODEC.zero(entries, tl.float32).to(tl.float32) * -scale)
+    if CODEC.minimum is not None:
+        total += x_sums * -CODEC.minimum(entries, tl.float32).to(tl.float32)
+    return total + sums * scale
+
+
+@triton.jit
+def finish(
+    total: tl.tensor,
+    tensors: tl.tuple,
+    bias: tl.tensor,
+    expert: tl.tensor,
+    n: tl.tensor,
+    real: tl.tensor,
+    biased: tl.tensor,
+    outputs: tl.tensor,
+    columns: tl.tensor,
+    CODEC: tl.constexpr,
+) -> tl.tensor:
+    """Applies the scales of the rows `n` to their float32 sums, and adds their bias where `biased`."""
+    if CODEC.row_scale is not None:
+        entries = load_entries(tensors, expert, n, 0, real, outputs, columns, CODEC)
+        total *= CODEC.row_scale(entries, tl.float32).to(tl.float32)
+    if bias is not None:
+        total += tl.where(biased, _load_entry(bias, expert, n, 0, real, outputs, columns, 0).to(tl.float32), 0.0)
+    return total
