@@ -115,7 +115,7 @@ def test_what_takes_most_of_a_token_comes_first_and_then_the_choice_of_onednn(fo
 
 
 def test_the_choice_of_onednn_does_not_wait_for_a_value_that_changes_only_a_small_product(file):
-    products = (QuantMatmul(torch.float16, size, 2048, Int4(128), bias=False) for size in (2048, 32768))
+    products = (QuantMatmul(torch.float16, size, 4096, Int4(128), bias=False) for size in (2048, 32768))
     with device.assume(device.current()):  # with a real card's tiles, and not the interpreter's wider ones
         steps = Tuner((SIZES, *products), file).steps()
     race = steps.index(Step(ops.declared()["quant.int4"]))
