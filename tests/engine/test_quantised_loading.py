@@ -56,6 +56,10 @@ def edited(made, folder, change=lambda weights: None, **fields):
         ("w4a8", "int4/64", "int4/32"),
         ("w8a16-asymmetric", "int8/64+zeros", "int8/32+zeros"),
         ("w8a8", "int8", "int8"),
+        ("w4a16-16", "int4/16+zeros", "int4/16+zeros"),
+        full("w8a16-16", "int8/16", "int8/16"),
+        full("fp8-16", "fp8/16", "fp8/16"),
+        ("nvfp4", "nvfp4/16", "nvfp4/16"),
         ("fp8-tensor", "fp8", "fp8"),
         ("fp8-channel", "fp8", "fp8"),
         ("fp8-block", "fp8/64", "fp8/32"),
@@ -99,6 +103,76 @@ def test_what_a_layer_cannot_hold_is_expanded_and_named(loads):
     assert found.formats[QKV] == "plain, fp8, int4/64"
     assert found.formats[f"{LAYER}.mlp.experts.w2_weight"] == "plain"
     assert re.search(r"experts.0.down_proj, .* and 1 more are quantised in the checkpoint but take 16 bits", found.log)
+
+
+def test_each_nvfp4_module_keeps_its_own_global_scale(loads):
+    made = quantised.compressed(quantised.llama(), "nvfp4")
+    stored = quantised.tensors(made.folder)
+    assert len({stored[f"{LAYER}.self_attn.{part}_proj.weight_global_scale"].item() for part in "qkv"}) == 3
+    assert assert_same(loads, made).formats[QKV] == "nvfp4/16"
+
+
+def as_from_modelopt(folder, file, config):
+    """ModelOpt's names for compressed-tensors' NVFP4. ModelOpt itself writes checkpoints in the full tests."""
+    made, weights = quantised.compressed(quantised.llama(), "nvfp4a16"), {}
+    for name, tensor in quantised.tensors(made.folder).items():
+        if name.endswith("_global_scale"):
+            name, tensor = name.replace("_global_scale", "_scale_2"), 1 / tensor[0]
+        weights[name.removesuffix("_packed")] = tensor
+    quantised.save(made.folder, folder, weights, config)
+    if file:
+        Path(folder, "hf_quant_config.json").write_text(json.dumps({"quantization": file}))
+    return made._replace(folder=str(folder))
+
+
+MODELOPT = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head"]}
+MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {LAYER: {"quant_algo": "W4A16_NVFP4"}}}
+
+
+@pytest.mark.parametrize(
+    ("file", "config", "flag"),
+    [
+        (MODELOPT, None, None),
+        (MODELOPT, None, "modelopt_fp4"),
+        (None, MODELOPT | {"quant_method": "modelopt"}, "modelopt"),
+        (MIXED, {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, None),
+    ],
+    ids=["own file", "SGLang's flag", "config.json", "modules listed only in its own file"],
+)
+def test_modelopt_s_config_is_found_wherever_it_is(loads, file, config, flag, tmp_path):
+    found = assert_same(loads, as_from_modelopt(tmp_path, file, config), quantization=flag)
+    assert set(found.formats.values()) == {"nvfp4/16"}
+
+
+@pytest.mark.parametrize("flag", ["modelopt", "modelopt_fp4"])
+def test_modelopt_s_formats_are_not_made_at_load(loads, flag):
+    with pytest.raises(EngineError, match=f"only int4 and fp8 are made at load, not {flag}"):
+        loads(quantised.llama(), quantization=flag)
+
+
+def with_scales(made, folder, dtypes):
+    """Stores the scales of the modules that `dtypes` names in other dtypes, and returns the weights that result."""
+    stored, twin = quantised.tensors(made.folder), quantised.tensors(made.twin)
+    for name in [name for name in stored if name.endswith(".weight_scale")]:
+        old, weight = stored[name], twin[name.removesuffix("_scale")]
+        stored[name] = old.to(dtypes.get(name.split(".")[-2], torch.float16))
+        groups = weight.view(*old.shape, -1)
+        groups.copy_((groups / old[..., None]).round() * stored[name].float()[..., None])
+    config = quantised.description(made.folder)
+    return quantised.Made(
+        quantised.save(made.folder, folder / "ours", stored, config), quantised.save(made.twin, folder / "twin", twin)
+    )
+
+
+@pytest.mark.parametrize("build", [quantised.llama, quantised.qwen3_moe])
+def test_no_stored_scale_is_rounded_to_the_model_s_dtype(loads, build, tmp_path):
+    """Only float32 holds both k's bfloat16 scales and the float16 ones of q and v."""
+    dtypes = {"k_proj": torch.bfloat16, "o_proj": torch.bfloat16}
+    made = with_scales(quantised.compressed(build(), "w4a16"), tmp_path, dtypes)
+    ours, twin = loads(made.folder, dtype="bfloat16"), loads(made.twin)
+    assert all(torch.equal(ours.weights[name], twin.weights[name]) for name in ours.formats)
+    assert sorted(ours.formats.values()) == ["int4/64", "int4/64+float16", "int4/64+float16", "int4/64+float32"]
+    assert ours.formats[QKV] == "int4/64+float32"
 
 
 def _zeros(word):
@@ -195,8 +269,8 @@ def test_gpt_oss_s_stacked_experts_are_dealt_out(loads):
 def test_gpt_oss_with_its_experts_one_by_one(loads, tp_size):
     made, flags = quantised.gpt_oss_by_expert("w4a16-asymmetric"), {"tp_size": tp_size, "dtype": "bfloat16"}
     ours, twin = loads(made.folder, tp_size - 1, **flags), loads(made.twin, tp_size - 1, **flags)
-    # It is served only in bfloat16, which rounds our scales and the twin's weights, each by up to 2^-8.
-    torch.testing.assert_close(ours.weights, twin.weights, rtol=2**-7, atol=0, check_dtype=False)
+    # It is served only in bfloat16, which rounds the twin's weights by up to 2^-8.
+    torch.testing.assert_close(ours.weights, twin.weights, rtol=2**-8, atol=0, check_dtype=False)
     assert sum(".experts." in name for name in ours.formats) == 4
 
 
@@ -216,7 +290,7 @@ def test_an_expert_that_gpt_oss_lacks_is_named(loads, tmp_path):
         loads(edited(quantised.gpt_oss_by_expert("w4a16-asymmetric"), tmp_path, _drop(expert)).folder, dtype="auto")
 
 
-@pytest.mark.parametrize("scheme", ["w4a16-32", full("w4a16-asymmetric")])
+@pytest.mark.parametrize("scheme", ["w4a16-32", full("w4a16-asymmetric"), full("nvfp4a16")])
 def test_gemma_4_with_its_experts_in_stacks(loads, scheme):
     made = quantised.gemma4_in_stacks(scheme)
     assert f"{LAYER}.experts.gate_up_proj_packed" in quantised.tensors(made.folder)
@@ -309,7 +383,7 @@ def test_loading_takes_little_more_memory_than_the_weights(loads, build, scheme)
     assert found.final < found.peak <= 1.15 * found.final + layer < loads(model, dtype="float16").peak
 
 
-@pytest.mark.parametrize("scheme", ["int4", "fp8-block", "w4a16-act-order", "w8a8"])
+@pytest.mark.parametrize("scheme", ["int4", "fp8-block", "w4a16-act-order", "w8a8", "nvfp4"])
 def test_dummy_weights_are_finite_and_keep_the_size_of_their_inputs(loads, scheme):
     model = quantised.qwen3_moe()
     folder, flag = (model, scheme) if scheme == "int4" else (quantised.compressed(model, scheme).folder, None)
@@ -368,6 +442,9 @@ def _nan(codes):
     [
         ("fp8-block", _put(f"{K}.weight", _nan), f"{K}.weight holds NaN"),
         ("fp8-block", _drop(f"{K}.weight_scale"), f"{K} is missing its weight_scale"),
+        ("nvfp4", _drop(f"{K}.weight_global_scale"), f"{K} is missing its weight_global_scale"),
+        ("nvfp4", _put(f"{K}.weight_global_scale", torch.zeros_like), f"{K}.weight_global_scale is zero"),
+        ("nvfp4", _put(f"{K}.weight_scale", _nan), f"{K}.weight_scale holds NaN"),
         ("w4a16-act-order", _put(f"{K}.weight_g_idx", lambda x: x.flip(0)), "k_proj.* their act-orders differ"),
         ("w4a16", _put(f"{K}.weight_zero_point", lambda _: torch.ones(8, 2)), "k_proj.weight_zero_point has no place"),
     ],
@@ -396,11 +473,12 @@ def _floats(bits, form):
     ("config", "words"),
     [
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt_fp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "ModelOpt's NVFP4_AWQ"),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "ModelOpt's MXFP8"),
         ({"quant_method": "hqq"}, "hqq"),
-        (_floats(4, "nvfp4-pack-quantized"), "nvfp4"),
+        (_floats(4, "mxfp4-pack-quantized"), "mxfp4"),
         (GPTQ | {"bits": 3, "group_size": 128}, "3-bit"),
-        (GPTQ | {"bits": 4, "group_size": 16}, "groups of 16"),
+        (GPTQ | {"bits": 4, "group_size": 8}, "groups of 8"),
     ],
 )
 def test_other_formats_are_refused_before_any_weight_is_read(loads, config, words, tmp_path):

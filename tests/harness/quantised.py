@@ -21,6 +21,7 @@ from safetensors.torch import load_file, save_file
 from sglang_xpu.weights.codecs import CODECS
 from sglang_xpu.weights.readers import rounding
 from tests.harness import building, models, rig
+from tests.harness.producers.nvfp4 import nvfp4_values
 
 PROJECTION = re.compile(r"layers\.\d+\..*\b(\w+_proj|in_proj_qkv|in_proj_z)$")
 ROW_PARALLEL = ("o_proj", "down_proj", "out_proj")
@@ -29,10 +30,14 @@ ROW_PARALLEL = ("o_proj", "down_proj", "out_proj")
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1, "initializer_range": 0.07}
 
 INT4, INT8, FP8 = {"num_bits": 4}, {"num_bits": 8}, {"num_bits": 8, "type": "float"}
+FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "scale_dtype": torch.float8_e4m3fn}
 GROUPS, BY_TOKEN = {"strategy": "group", "group_size": 64}, {"strategy": "token", "dynamic": True}
 SCHEMES = {  # of compressed-tensors
     "w4a16": {"weights": INT4 | GROUPS},
     "w4a16-32": {"weights": INT4 | GROUPS | {"group_size": 32}},
+    "w4a16-16": {"weights": INT4 | GROUPS | {"group_size": 16, "symmetric": False}},
+    "w8a16-16": {"weights": INT8 | GROUPS | {"group_size": 16}},
+    "fp8-16": {"weights": FP8 | GROUPS | {"group_size": 16}},
     "w4a16-asymmetric": {"weights": INT4 | GROUPS | {"symmetric": False}},
     "w4a16-act-order": {"weights": INT4 | GROUPS | {"symmetric": False, "actorder": "group"}},
     "w4a16-channel": {"weights": INT4 | {"strategy": "channel"}},
@@ -40,6 +45,8 @@ SCHEMES = {  # of compressed-tensors
     "w8a16": {"weights": INT8 | GROUPS},
     "w8a16-asymmetric": {"weights": INT8 | GROUPS | {"symmetric": False}},
     "w8a8": {"weights": INT8 | {"strategy": "channel"}, "input_activations": INT8 | BY_TOKEN},
+    "nvfp4": {"weights": FP4, "input_activations": FP4 | {"dynamic": "local"}},
+    "nvfp4a16": {"weights": FP4},
     "fp8-tensor": {"weights": FP8 | {"strategy": "tensor"}, "input_activations": FP8 | {"strategy": "tensor"}},
     "fp8-channel": {"weights": FP8 | {"strategy": "channel"}, "input_activations": FP8 | BY_TOKEN},
     "fp8-block": {"weights": FP8 | {"strategy": "block", "block_structure": [64, 64]}},
@@ -241,8 +248,10 @@ def compressed(model, scheme, ignore=(), also=(), **others):
         compressor.compress_model(shell)
         rest = {name: each for name, each in weights.items() if name.removesuffix(".weight") not in names}
         compressor.update_config(save(model, folder, rest | shell.state_dict()))
+        values = nvfp4_values(shell)
         compressor.decompress_model(shell)
-        save(model, twin, rest | {f"{name}.weight": shell.get_submodule(name).weight.data for name in names})
+        values = {name: shell.get_submodule(name).weight.data for name in names} | values
+        save(model, twin, rest | {f"{name}.weight": each for name, each in values.items()})
 
     return made((model, scheme, ignore, also, others), write)
 
@@ -265,7 +274,7 @@ def _linear_layers(weights):
 
 def _observe(module):
     """Sets scales from each group's range. Modules of one input size share an act-order, as merged ones must."""
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     args, weight = module.quantization_scheme.weights, module.weight.data
     if hasattr(module, "weight_g_idx"):
@@ -273,8 +282,12 @@ def _observe(module):
         module.weight_g_idx.data, weight = (order.argsort() // args.group_size).int(), weight[:, order]
     rows, groups = module.weight_scale.shape if module.weight_scale.ndim == 2 else (1, 1)
     blocks = weight.reshape(rows, len(weight) // rows, groups, -1)
-    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
+    overall = None
+    if hasattr(module, "weight_global_scale"):  # each module has its own, though llmcompressor makes merged ones equal
+        overall = module.weight_global_scale.data = generate_gparam(weight.min(), weight.max())
+    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args, global_scale=overall)
     module.weight_scale.data = scales.half().float().view_as(module.weight_scale)
     module.weight_zero_point.data = zeros.view_as(module.weight_zero_point)
-    if hasattr(module, "input_scale"):
-        module.input_scale.data.fill_(0.05)
+    for name in "input_scale", "input_global_scale":
+        if hasattr(module, name):
+            getattr(module, name).data.fill_(0.05)

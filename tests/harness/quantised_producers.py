@@ -1,7 +1,7 @@
-"""Checkpoints from auto-round, gptqmodel and llmcompressor, with twins that hold the producer's own values.
+"""Checkpoints from auto-round, gptqmodel, llmcompressor and ModelOpt, with twins that hold the producer's own values.
 
 Each runs a script in producers/, without the simulator. They are slow to import, so one run makes a whole batch. The
-last two need other versions of SGLang's packages, so `make test-full` gives them environments of their own.
+last three need other packages or versions, so `make test-full` gives them environments of their own.
 
 None of them fits on the NVIDIA rig. `python -m tests.harness.quantised_producers` packs a few checkpoints for it.
 """
@@ -74,6 +74,14 @@ BATCHES = [
         "llmcompressor, FP8_DYNAMIC": (llama, {"scheme": "FP8_DYNAMIC"}),
         "llmcompressor, W4A16 MoE": (wide_moe, {"scheme": "W4A16"}),
         "llmcompressor, FP8_BLOCK MoE": (wide_moe, {"scheme": "FP8_BLOCK"}),
+        "llmcompressor, NVFP4A16": (llama, {"scheme": "NVFP4A16"}),
+        "llmcompressor, NVFP4 MoE": (wide_moe, {"scheme": "NVFP4", "calibrated": True}),
+    }),
+    ("nvidia-modelopt", {
+        "ModelOpt, NVFP4": (llama, {"recipe": "NVFP4_DEFAULT_CFG"}),
+        "ModelOpt, NVFP4 MoE": (qwen3_moe, {"recipe": "NVFP4_DEFAULT_CFG"}),
+        "ModelOpt, NVFP4 and fp8": (qwen3_moe, {"recipe": "NVFP4_DEFAULT_CFG", "in_fp8": "*self_attn*"}),
+        "ModelOpt, fp8": (llama, {"recipe": "FP8_DEFAULT_CFG"}),
     }),
 ]  # fmt: skip
 # It is served only in bfloat16, so it has a test of its own.
@@ -99,7 +107,10 @@ def _run(producer, batch, root):
         {"model": _with_tokenizer(build()), "folder": str(root / str(number)), **options}
         for number, (build, options) in enumerate(batch.values())
     ]
-    command, env = [python, SCRIPTS / f"by_{producer}.py", json.dumps(jobs)], rig.plain_environment() | SETTINGS
+    command, env = (
+        [python, SCRIPTS / f"by_{producer.replace('-', '_')}.py", json.dumps(jobs)],
+        rig.plain_environment() | SETTINGS,
+    )
     done = subprocess.run(command, cwd=root, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     assert done.returncode == 0, done.stdout[-4000:]
     for job in jobs:

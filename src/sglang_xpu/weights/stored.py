@@ -19,6 +19,7 @@ WORDS, BYTES, INDICES = (torch.int32,), (torch.uint8,), (torch.int32, torch.int6
 # Suffixes that only a quantised module has.
 QUANTISED_SUFFIXES = {"qweight", "qzeros", "scales", "g_idx", "blocks"}
 QUANTISED_SUFFIXES |= {"weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx"}
+QUANTISED_SUFFIXES |= {"weight_global_scale", "weight_scale_2"}
 
 
 def split(name: str) -> tuple[str, str]:

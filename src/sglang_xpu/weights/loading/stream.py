@@ -12,7 +12,7 @@ from sglang_xpu.weights.refusal import Refusal
 from sglang_xpu.weights.stored import QUANTISED_SUFFIXES, Scheme, StoredModule, split
 
 # Activations are never quantised, and the codes give the shape, so these tensors are not needed.
-UNUSED = {"input_scale", "input_zero_point", "activation_scale", "weight_shape"}
+UNUSED = {"input_scale", "input_global_scale", "input_zero_point", "activation_scale", "weight_shape"}
 
 
 def gather(plan: Plan, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor | Matrix]]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from sglang_xpu import discovery
 from sglang_xpu.weights.plan import Plan
+from sglang_xpu.weights.readers import modelopt
 from sglang_xpu.weights.readers._config import Config
 from sglang_xpu.weights.refusal import Refusal, unsupported
 
@@ -21,14 +22,25 @@ READERS: dict[str, Callable[[Config], Plan]] = {
 }
 
 
-def from_own_file(config: Config) -> dict[str, Any]:
-    """Adds `quant_method` to a configuration that old AutoGPTQ or AutoAWQ saved in a file beside config.json."""
+# The files beside config.json in which old AutoGPTQ and AutoAWQ, and ModelOpt, save their configuration.
+OWN_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json", modelopt.OWN_FILE)
+
+
+def from_own_file(config: Config) -> dict[str, Any] | None:
+    """Returns the quantization_config that one of `OWN_FILES` stands for, or None if it quantises no weights."""
+    if isinstance(nested := config.get("quantization", config), dict) and "quant_algo" in nested:
+        return {**nested, "quant_method": modelopt.METHOD} if nested["quant_algo"] else None
     return {"quant_method": "awq" if "w_bit" in config or "zero_point" in config else "gptq", **config}
+
+
+def method_of(config: Config) -> str:
+    """Returns a quantization_config's method, spelt as in `READERS`."""
+    return modelopt.METHOD if modelopt.wrote(config) else str(config.get("quant_method")).lower().replace("_", "-")
 
 
 def read(config: Config) -> Plan:
     """Returns the plan that a quantization_config describes. Raises `Refusal` for an unsupported format."""
-    method = str(config.get("quant_method")).lower().replace("_", "-")
+    method = method_of(config)
     if method not in READERS:
         raise unsupported(f"weights in the {method} format")
     for field in "transform_config", "rotation_config", "spinquant_config":

@@ -19,10 +19,15 @@ from sglang_xpu.weights.readers import rounding
 from sglang_xpu.weights.refusal import Refusal
 
 # Names of SGLang's own kernels, which users pass to --quantization. The checkpoint's config overrides them.
-ALIASES = ("gptq_marlin", "awq_marlin", "moe_wna16", "w8a8_int8", "w8a8_fp8", "auto-round-int8")
+ALIASES: tuple[str, ...] = ("gptq_marlin", "awq_marlin", "moe_wna16", "w8a8_int8", "w8a8_fp8", "auto-round-int8")
+ALIASES += ("modelopt_fp4", "modelopt_fp8", "modelopt_mixed")
 NAMES = (*readers.READERS, *rounding.ROUNDED, *ALIASES)
 # MLA models concatenate and split these weights themselves.
 KEEP_IN_16_BITS = ("kv_b_proj", "fused_qkv_a_proj_with_mqa")
+
+
+def not_made_at_load(method: str) -> Refusal:
+    return Refusal(f"it has no quantization_config, and only int4 and fp8 are made at load, not {method}.")
 
 
 class Config(QuantizationConfig):
@@ -31,7 +36,7 @@ class Config(QuantizationConfig):
     def __init__(self, plan: Plan | None = None, tied: bool = False) -> None:
         super().__init__()
         if plan is None and self.method not in rounding.ROUNDED:
-            raise Refusal(f"it has no quantization_config, and only int4 and fp8 are made at load, not {self.method}.")
+            raise not_made_at_load(self.method)
         self.plan, self.tied = plan or rounding.plan(self.method), tied
 
     @classmethod
@@ -45,8 +50,8 @@ class Config(QuantizationConfig):
 
     @classmethod
     def override_quantization_method(cls, hf_quant_cfg: Any, user_quant: str | None) -> str | None:
-        stored = str(hf_quant_cfg.get("quant_method")).lower().replace("_", "-")
-        return stored if stored == cls.method and user_quant in (None, *ALIASES) else None
+        stored = readers.method_of(hf_quant_cfg)
+        return stored if stored == cls.method and user_quant in (None, stored, *ALIASES) else None
 
     def set_checkpoint_tensor_names(self, names: Iterable[str]) -> None:
         self.plan.read_tensor_names(names)

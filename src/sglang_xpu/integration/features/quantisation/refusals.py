@@ -8,12 +8,11 @@ from sglang.srt.model_loader.weight_utils import inspect_safetensors_tensor_name
 
 from sglang_xpu import configuration
 from sglang_xpu.integration.core.seam import Seam
-from sglang_xpu.integration.features.quantisation.config import NAMES
+from sglang_xpu.integration.features.quantisation.config import NAMES, not_made_at_load
 from sglang_xpu.weights import readers
+from sglang_xpu.weights.readers import modelopt
 from sglang_xpu.weights.readers.rounding import ROUNDED
 from sglang_xpu.weights.refusal import unsupported
-
-CONFIG_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 
 
 def _refuse_gguf(model_config: Any, model_path: str, *args: Any, **kwargs: Any) -> None:
@@ -21,24 +20,32 @@ def _refuse_gguf(model_config: Any, model_path: str, *args: Any, **kwargs: Any) 
         raise unsupported("weights in the gguf format")
 
 
+def _own_file(model_config: Any) -> dict[str, Any] | None:
+    path, revision = model_config.model_path, model_config.revision
+    with contextlib.suppress(OSError):  # the Hub cannot be reached. Quantised weights are then refused as they load.
+        for name in readers.OWN_FILES:
+            if found := configuration.small_file(path, name, revision):
+                return readers.from_own_file(found)
+    return None
+
+
 def _stored_config(model_config: Any) -> Any:
     """Returns the checkpoint's quantisation config, from config.json or else from a separate file, or None."""
     for part in model_config.hf_config, model_config.hf_text_config:
         if stored := getattr(part, "quantization_config", None):
+            if isinstance(stored, dict) and modelopt.wrote(stored):  # it may list the modules only in its own file
+                return (_own_file(model_config) or {}) | stored
             return stored
     if getattr(model_config.hf_config, "compression_config", None):  # SGLang reads this key itself
         return None
-    path, revision, stored = model_config.model_path, model_config.revision, None
-    with contextlib.suppress(OSError):  # the Hub cannot be reached. Quantised weights are then refused as they load.
-        stored = next(filter(None, (configuration.small_file(path, name, revision) for name in CONFIG_FILES)), None)
-    if not stored:
-        return None
+    if not (stored := _own_file(model_config)) or modelopt.wrote(stored):  # SGLang would find ModelOpt's file anyway
+        return stored
     # The file may be left over in a folder whose weights were converted back to 16 bits.
-    if tensors := inspect_safetensors_tensor_names(path, revision):
+    if tensors := inspect_safetensors_tensor_names(model_config.model_path, model_config.revision):
         quantised = any(name.endswith(".qweight") for name in tensors)
     else:
         quantised = model_config.quantization not in ROUNDED
-    return readers.from_own_file(stored) if quantised else None
+    return stored if quantised else None
 
 
 def _verify(verify: Callable[[Any], None], model_config: Any) -> None:
@@ -55,6 +62,8 @@ def _verify(verify: Callable[[Any], None], model_config: Any) -> None:
             raise
     if model_config.quantization not in (None, *NAMES):
         raise unsupported(f"weights in the {model_config.quantization or 'unnamed'} format")
+    if not stored and modelopt.wrote({"quant_method": model_config.quantization}):  # SGLang would start to calibrate
+        raise not_made_at_load(model_config.quantization)
     if model_config.quantization and isinstance(stored, dict):
         readers.read({"quant_method": model_config.quantization} | stored)  # raises for options that we cannot serve
 
