@@ -1,7 +1,6 @@
 """Quantised models, through the engine and in graphs, agree with transformers on their dequantised twins."""
 
 import pytest
-import torch
 
 from tests.harness import TOLERANCE, full, models, quantised, reference, serve
 from tests.harness.quantised_producers import produced
@@ -52,6 +51,8 @@ def test_a_producer_s_moe_is_right_and_a_zero_point_that_is_off_by_one_is_not(tm
         ("gptq, Qwen3.5 MoE", "experts"),
         pytest.param("gptqmodel, act-order", "quant.int4", marks=pytest.mark.simulator),
         pytest.param("llmcompressor, FP8_BLOCK MoE", "quant.fp8", marks=pytest.mark.simulator),
+        pytest.param("llmcompressor, NVFP4 MoE", "quant.nvfp4", marks=pytest.mark.simulator),
+        pytest.param("ModelOpt, NVFP4 and fp8", "experts", marks=pytest.mark.simulator),
     ],
 )
 def test_a_producer_s_checkpoint(name, op):
@@ -60,10 +61,18 @@ def test_a_producer_s_checkpoint(name, op):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("scheme", "op"), [("w4a16-act-order", "quant.int4"), ("w8a8", "quant.int8"), ("fp8-block", "quant.fp8")]
+    ("scheme", "op"),
+    [("w4a16-act-order", "quant.int4"), ("w8a8", "quant.int8"), ("fp8-block", "quant.fp8"), ("w4a16-16", "quant.int4")],
 )
 def test_compressed_tensors(scheme, op):
     assert_right(quantised.compressed(quantised.qwen3_moe(), scheme), op, "experts")
+
+
+def test_nvfp4_beside_other_formats_in_one_layer():
+    """q stays in 16 bits, k is in fp8, and v and the experts are in NVFP4. All three have a bias."""
+    model = quantised.qwen3_moe(attention_bias=True)
+    made = quantised.compressed(model, "nvfp4", ignore=["q_proj"], **{"fp8-channel": "k_proj"})
+    assert_right(made, "quant.nvfp4", "quant.fp8", "experts")
 
 
 @pytest.mark.full
@@ -96,7 +105,7 @@ def test_weights_that_are_kept_in_main_memory_serve():
 
 def _places_of_codes(scheduler):
     return {
-        each.device.type for each in scheduler.tp_worker.model_runner.model.parameters() if each.dtype == torch.uint8
+        each.device.type for each in scheduler.tp_worker.model_runner.model.parameters() if not each.is_floating_point()
     }
 
 

@@ -61,6 +61,7 @@ def test_what_reads_or_replaces_the_base_s_weights_is_refused(tmp_path):
     ("scheme", "options"),
     [
         two_gpus("w4a16-act-order", {"tp_size": 2}),
+        two_gpus("nvfp4", {"tp_size": 2}),
         full("w8a16", {"lora_backend": "triton"}),
         full("fp8-block", {"lora_backend": "csgmv"}),
         full("w8a8", {"lora_backend": "torch_native"}),
@@ -83,6 +84,7 @@ def qwen3_moe():
         pytest.param(qwen3_moe, "w4a16", {"graphs": True}),
         two_gpus(qwen3_moe, "w4a16-asymmetric", {"tp_size": 2}),
         two_gpus(qwen3_moe, "fp8-channel", {"tp_size": 2, "ep_size": 2}),
+        two_gpus(qwen3_moe, "nvfp4a16", {"tp_size": 2}),
         full(models.qwen3_5, "w4a16", {"graphs": True}),
         two_gpus(models.qwen3_5, "w8a16", {"tp_size": 2}),
         full(models.qwen3_5_moe, "int4", {"graphs": True}),

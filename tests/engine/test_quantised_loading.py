@@ -105,6 +105,13 @@ def test_what_a_layer_cannot_hold_is_expanded_and_named(loads):
     assert re.search(r"experts.0.down_proj, .* and 1 more are quantised in the checkpoint but take 16 bits", found.log)
 
 
+@pytest.mark.parametrize("tp_size", [1, full(2)])
+def test_qwen3_5_s_merged_projections_may_differ(loads, tp_size):
+    made = quantised.compressed(quantised.qwen3_5(), "nvfp4a16", **{"fp8-channel": "(in_proj_qkv|k_proj)"})
+    formats = assert_same(loads, made, tp_size).formats.values()
+    assert {"fp8, nvfp4/16", "nvfp4/16, fp8, nvfp4/16"} < set(formats)
+
+
 def test_each_nvfp4_module_keeps_its_own_global_scale(loads):
     made = quantised.compressed(quantised.llama(), "nvfp4")
     stored = quantised.tensors(made.folder)
@@ -316,10 +323,14 @@ def test_a_16_bit_draft_does_not_take_its_target_s_format(tmp_path):
     assert result.error < TOLERANCE and result.outputs[0]["meta_info"]["spec_verify_ct"]
 
 
-def test_a_shard_that_is_no_multiple_of_32_is_padded(loads):
-    made = quantised.compressed(quantised.llama(), "w4a16-asymmetric")
+@pytest.mark.parametrize(
+    ("width", "scheme", "held"),
+    [(192, "w4a16-asymmetric", "int4/16+zeros"), (160, "w4a16-32", "int4/32+order"), (160, "nvfp4", "nvfp4/16+order")],
+)
+def test_a_shard_that_splits_groups_takes_smaller_ones_or_is_padded(loads, width, scheme, held):
+    made = quantised.compressed(quantised.llama(intermediate_size=width), scheme)
     assert_same(loads, made, tp_size=4)
-    assert loads(made.folder, 1, tp_size=4).formats[f"{DOWN}.weight"] == "int4/32+zeros+order"
+    assert loads(made.folder, 1, tp_size=4).formats[f"{DOWN}.weight"] == held
 
 
 def test_experts_are_dealt_out_among_gpus(loads):

@@ -178,7 +178,8 @@ class Examination:
             return
         qtypes = self.facts["codes"]
         rounding = ("fp8" if qtypes == ["fp8"] else "int4") if self.facts["formats"] else None
-        if rounding and "quantization_config" in self.fields:
+        # A checkpoint may keep its quantization_config in a file of its own.
+        if rounding and ("quantization_config" in self.fields or self.given.get("quantization") != rounding):
             yield Finding("format", "unchecked", f"The miniature is rounded to {rounding}, in place of that format.")
         exact = self.trial(checkpoint, "float32", graphs=False) if self.facts["dtype"] != "float32" else None
         served = self.trial(checkpoint, self.facts["dtype"], rounding)

@@ -13,8 +13,8 @@ from sglang_xpu.weights.codec import GROUPS, Codec
 from sglang_xpu.weights.codecs.plain import PLAIN
 from sglang_xpu.weights.stored import Scheme
 
-# A shard is cut into groups of this size where its stored groups do not fit it. oneDNN takes none that is smaller.
-SHARD_GROUP = 32
+# The size of the groups that we pad, and the least that we round in. Smaller ones would have too many scales.
+SMALL_GROUP = 32
 
 
 class Placement(NamedTuple):
@@ -53,12 +53,11 @@ def common(schemes: Iterable[Scheme | None], shard: Shard) -> Placement:
     schemes, unquantised = list(schemes), Placement(PLAIN, shard.inputs)
     codecs = {scheme.codec if scheme else PLAIN for scheme in schemes}
     codec = covering(codecs, shard.dtype)
-    if codec in (None, PLAIN) or shard.inputs % 8:  # the kernels need a multiple of 8 columns
+    if codec is None or codec == PLAIN or shard.inputs % 8:  # the kernels need a multiple of 8 columns
         return unquantised
-    assert codec
     if not any(scheme and scheme.packing for scheme in schemes):  # rounded at load, in any groups that fit the shard
         group = codec.group and math.gcd(codec.group, shard.inputs)
-        return unquantised if 0 < group < SHARD_GROUP else Placement(_regrouped(codec, group, False), shard.inputs)
+        return unquantised if 0 < group < SMALL_GROUP else Placement(_regrouped(codec, group, False), shard.inputs)
     group = math.gcd(*(each.group for each in codecs if each.group <= shard.total_inputs))  # 0 is per-channel
     return _fit_groups(codec, group, shard)
 
@@ -90,12 +89,13 @@ def _regrouped(codec: Codec, group: int, ordered: bool) -> Codec:
 
 def _fit_groups(codec: Codec, group: int, shard: Shard) -> Placement:
     """Chooses a group size that the kernels take, such that no group on the device spans two stored ones."""
-    inputs, ordered, unit = shard.inputs, bool(group) and codec.ordered, math.gcd(group, SHARD_GROUP)
+    inputs, ordered = shard.inputs, bool(group) and codec.ordered
     if not group or inputs == shard.total_inputs:
         return Placement(_regrouped(codec, group and math.gcd(group, max(GROUPS)), ordered), inputs)
-    if not ordered and inputs % unit == 0:
+    if not ordered and inputs % min(GROUPS) == 0:
         return Placement(_regrouped(codec, math.gcd(group, max(GROUPS), inputs), False), inputs)
     # The shard holds only part of some groups: any with act-order, and otherwise its first and last. Each part is
     # padded to a multiple of `unit`, which only an `ordered` codec can describe.
+    unit = math.gcd(group, SMALL_GROUP)
     partial_groups = math.ceil(shard.total_inputs / group) if ordered else 2
     return Placement(_regrouped(codec, unit, True), (inputs + (unit - 1) * partial_groups) // unit * unit)
