@@ -9,8 +9,8 @@ TORCH_INDEX = $(shell $(PYTHON) -I src/sglang_xpu/cli/_gpus.py && echo --index-u
 REFERENCE := diffusers==0.43.0
 # It writes quantised checkpoints for the tests.
 AUTO_ROUND := auto-round==0.16.1
-# These want other versions of SGLang's packages, so each gets an environment of its own, on top of .venv.
-PRODUCERS := gptqmodel==7.7.0 llmcompressor==0.15.0
+# These want packages that SGLang lacks, or other versions, so each gets an environment of its own, on top of .venv.
+PRODUCERS := gptqmodel==7.7.0 llmcompressor==0.15.0 nvidia-modelopt==0.47.0
 # A file's tests share their engines, so they stay in one process. Each process needs about 3 GB.
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
