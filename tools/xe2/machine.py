@@ -84,7 +84,8 @@ class _Machine:
         global_memory = GlobalMemory()
         self._payload = Payload(launch, global_memory)
         self._shared = LocalMemory("shared memory", self._payload.shared_bytes, threads, sharers=launch.warps)
-        self._spill = LocalMemory("spill memory", self._kernel.scratch_bytes, threads, sharers=1)
+        # A message has 1, 2, 4 or 8 registers, and IGC rounds a reload up, such as three registers to four.
+        self._spill = LocalMemory("spill memory", self._kernel.scratch_bytes, threads, sharers=1, overread=3 * 64)
         payload = LocalMemory("the payload", len(self._payload.buffer), threads, sharers=threads)
         payload.copies[0, : len(self._payload.buffer)] = self._payload.buffer
         self._memories: dict[str, Memory] = {

@@ -129,11 +129,14 @@ def _start_of(index: int) -> int:
 
 
 class LocalMemory:
-    """A memory whose addresses start at 0, with a copy for each run of `sharers` threads."""
+    """A memory whose addresses start at 0, with a copy for each run of `sharers` threads.
 
-    def __init__(self, name: str, size: int, threads: int, sharers: int) -> None:
-        self._name, self._size = name, size
-        pitch = -(-size // LINE_BYTES) * LINE_BYTES
+    A read that starts inside it may end up to `overread` bytes past it, where it gets poison.
+    """
+
+    def __init__(self, name: str, size: int, threads: int, sharers: int, overread: int = 0) -> None:
+        self._name, self._size, self._overread = name, size, overread
+        pitch = -(-(size + overread) // LINE_BYTES) * LINE_BYTES
         self.copies = poisoned(threads // sharers, pitch)
         self._bytes = _Bytes(self.copies.reshape(-1))
         self._starts = (np.arange(threads) // sharers * pitch)[:, None]
@@ -142,16 +145,16 @@ class LocalMemory:
         self.copies.view("u2")[...] = POISON
 
     def read(self, addresses: np.ndarray, mask: Mask, size: int, alignment: int) -> np.ndarray:
-        offsets = self._offsets(addresses, mask, size, alignment)
+        offsets = self._offsets(addresses, mask, size, alignment, min(self._overread, size - 1))
         return self._bytes.read(offsets, size)
 
     def write(self, addresses: np.ndarray, mask: Mask, data: np.ndarray, alignment: int) -> None:
         self._bytes.write(self._offsets(addresses, mask, data.shape[1], alignment), data)
 
-    def _offsets(self, addresses: np.ndarray, mask: Mask, size: int, alignment: int) -> np.ndarray:
+    def _offsets(self, addresses: np.ndarray, mask: Mask, size: int, alignment: int, slack: int = 0) -> np.ndarray:
         used = active(addresses, mask)
         highest = int(used.max())  # These addresses are unsigned.
-        if highest + size > self._size:
+        if highest + size > self._size + slack:
             raise Fault(f"{size} bytes at offset {highest} are outside the {self._size} bytes of {self._name}")
         _check_alignment(used, alignment)
         return active(addresses + self._starts, mask)

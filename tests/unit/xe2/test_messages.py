@@ -127,6 +127,16 @@ def test_each_thread_has_its_own_spill_memory():
         spill(128)
 
 
+def test_a_reload_may_end_past_the_spill_memory_but_not_start_there():
+    def reload(offset):
+        message = f"load.ugm.d32x32t.a32.ss[a0.2][A-{0x10000 - offset:#x}]"
+        execute(send(message, "r20", "r10", lanes=1, registers=(1, 0, 2)), r10=np.array([0x10000], "i4"))
+
+    reload(64)
+    with pytest.raises(xe2.Fault, match="outside the 128 bytes of spill memory"):
+        reload(128)
+
+
 def test_atomics_at_one_address_each_see_the_one_before():
     memory = np.array([100, 200], "i4")
     body = offsets_from(1) + send("atomic_iadd.ugm.d32.a64", "r20", "r40", "r12", registers=(2, 1, 1))
