@@ -30,6 +30,8 @@ _REGISTER_FLAGS = {
     "auto": "-cl-intel-enable-auto-large-GRF-mode",
 }
 _WORKER = Path(__file__).with_name("worker.py")
+# This is worked out at import, because compiles run in threads, and `ast.parse` is not thread-safe in Python 3.11.
+_WORKER_DIGEST = source.digest([_WORKER, *_WORKER.parent.glob("backports/*.py")])
 
 
 class CompileError(RuntimeError):
@@ -139,10 +141,9 @@ def to_binary(spirv: Spirv, gpu_family: str) -> Binary:
     return binary
 
 
-@functools.cache
 def worker_digest() -> str:
     """Returns a hash of the code that drives Intel's Triton, with its backports."""
-    return source.digest([_WORKER, *_WORKER.parent.glob("backports/*.py")])
+    return _WORKER_DIGEST
 
 
 def _build(spirv: Spirv, gpu_family: str, grf_mode: str) -> Binary:
