@@ -36,8 +36,9 @@ MIXTRAL = ExpertLayer(BF16, 8, 2, 4096, 14336)
 GPT_OSS = ExpertLayer(
     BF16, 32, 4, 2880, 2880, Nonlinearity("clamped", "alternate", 7.0, 1.702), (MXFP4, MXFP4), (True, True)
 )
-LLAMA = PagedAttention(BF16, 32, 8, 64, 64)
-SLIDING = PagedAttention(BF16, 64, 8, 64, 64, mapped=True, window=128, sinks=BF16)
+LLAMA = PagedAttention(BF16, 32, 8, 64, 64, page_size=64)
+WIDE = PagedAttention(BF16, 40, 8, 128, 128)
+SLIDING = PagedAttention(BF16, 64, 8, 64, 64, mapped=True, window=128, sinks=BF16, page_size=64)
 DELTA, CONVOLUTION = GatedDelta(BF16, (16, 16), (128, 128), 4), Convolution(BF16, 6144, 4)
 ADAPTED_EXPERTS = ExpertLora(BF16, 128, 8, 2048, 768, rank=16, slots=8)
 DIT = DitBlock(BF16, hidden=5376, intermediate=14336, heads=56, head_size=128, rotary=96)
@@ -74,9 +75,10 @@ LAYERS = {
     "e5m2 decode": ("paged_attention.decode", replace(LLAMA, cache_dtype=E5M2)),
     "decode": ("paged_attention.decode", LLAMA),
     "prompt": ("paged_attention.prompt", LLAMA),
+    "gathered decode": ("paged_attention.decode", WIDE),
     "sliding decode": ("paged_attention.decode", SLIDING),
-    "chunked prefill": ("paged_attention.prefill", PagedAttention(BF16, 40, 8, 128, 128, chunk=8192)),
-    "capped decode": ("paged_attention.decode", PagedAttention(BF16, 8, 4, 256, 256, cap=50.0)),
+    "chunked prefill": ("paged_attention.prefill", replace(WIDE, chunk=8192, page_size=64)),
+    "capped decode": ("paged_attention.decode", PagedAttention(BF16, 8, 4, 256, 256, cap=50.0, page_size=64)),
     "drafts": ("paged_attention.verify", replace(LLAMA, drafts=4)),
     "attention.dense": ("attention.dense", Attention(BF16, 12, 128)),
     "attention.packed": ("attention.packed", Attention(BF16, 12, 128)),

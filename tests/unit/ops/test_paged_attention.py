@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from sglang_xpu import device as devices
+from sglang_xpu import ops
 from sglang_xpu.ops.core import launch
 from sglang_xpu.ops.core.cases import Maker
+from sglang_xpu.ops.core.compare import compare
 from sglang_xpu.ops.core.comparison import TOLERANCE, distance
-from sglang_xpu.ops.paged_attention import cases, reference
+from sglang_xpu.ops.paged_attention import cases, reference, sdpa
 from sglang_xpu.ops.paged_attention.kernels import dispatch
 from sglang_xpu.ops.paged_attention.layout import Batch, Cache
 from sglang_xpu.ops.paged_attention.spec import E4M3, E5M2, PagedAttention
@@ -83,6 +85,67 @@ def test_a_short_decode_step_is_one_launch_and_a_long_one_fills_the_device():
     assert grids(300, 5) == [(8, 2, 1)]
     (programs, _, splits), _ = grids(32768)
     assert programs == 8 and splits >= 8
+
+
+@pytest.mark.parametrize(
+    ("changes", "wide", "load"),
+    [
+        ({"page_size": 64}, False, "block"),
+        ({"page_size": 48}, False, "block"),
+        ({"page_size": 64, "cache_dtype": E4M3}, False, "pairs"),
+        ({"page_size": 64}, True, "gather"),
+        ({"page_size": 8}, False, "gather"),
+        ({"page_size": 64, "head_size": 80, "value_size": 80}, False, "gather"),
+    ],
+)
+def test_intel_takes_block_loads_where_a_tile_is_aligned_and_within_a_page(changes, wide, load):
+    layer = dataclasses.replace(LLAMA, **changes)
+    with devices.assume(devices.FAMILIES["bmg"]):
+        (found,) = launches(dispatch.decode, cases.build_decode(Maker("meta", layer.dtype), layer, (100,), wide))
+    assert found.constants["LOAD"] == load
+    assert load == "gather" or layer.page_size % found.constants["KEYS"] == 0
+
+
+PREFILLS = [ops.declared()[f"paged_attention.{member}"] for member in ("prefill", "prompt")]
+
+
+@pytest.mark.parametrize(
+    ("op", "case"), [pytest.param(op, case, id=f"{op.name} {case.name}") for op in PREFILLS for case in op.edge_cases]
+)
+def test_sdpa_agrees_with_the_reference_a_few_queries_at_a_time(op, case, device, monkeypatch):
+    def run(cache=None, mask=None, **arguments):
+        return sdpa.prefill(cache=cache, mask=mask, **arguments)
+
+    monkeypatch.setattr(sdpa, "SCORES_AT_ONCE", 1000)
+    assert compare(op, case, run, device) <= 1
+
+
+@pytest.mark.parametrize(
+    ("gpu_family", "new", "invariant", "kernel"),
+    [("dg2", 2048, False, False), ("dg2", 1, False, True), ("dg2", 2048, True, True), ("bmg", 2048, False, True)],
+)
+def test_only_a_long_prefill_on_the_a_series_leaves_our_kernel(gpu_family, new, invariant, kernel):
+    layer = dataclasses.replace(LLAMA, invariant=invariant)
+    given = cases.build_extend(Maker("meta", layer.dtype), layer, (new,), (30720,))
+    with devices.assume(devices.FAMILIES[gpu_family]):
+        assert bool(launches(dispatch.prefill, given)) == kernel
+
+
+def test_a_long_prefill_on_the_a_series_needs_bounded_memory():
+    """Even if SDPA keeps all of its scores, no call has more than a fixed number of them."""
+    layer, scores = dataclasses.replace(LLAMA, page_size=64), []
+
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.scaled_dot_product_attention:
+                scores.append(args[0].shape[:-1].numel() * args[1].shape[-2])
+            return function(*args, **kwargs or {})
+
+    given = cases.build_prompt(Maker("meta", layer.dtype), layer, (8192,))
+    with devices.assume(devices.FAMILIES["dg2"]), Counting():
+        dispatch.prompt(**given)
+    assert max(scores) <= 1 << 25
+    assert 0.5 < sum(scores) / (layer.heads * 8192**2) < 0.6  # keys after a call's last query are left out
 
 
 @pytest.mark.gpu

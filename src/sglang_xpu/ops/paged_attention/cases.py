@@ -9,54 +9,69 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sglang_xpu import device
 from sglang_xpu.ops.core.cases import Case, Cases, Maker, Work
 from sglang_xpu.ops.core.comparison import TOLERANCE, usual_bounds
 from sglang_xpu.ops.core.spec import BF16, FP16, FP32
 from sglang_xpu.ops.core.tiles import cdiv, next_power_of_2
-from sglang_xpu.ops.paged_attention import reference
+from sglang_xpu.ops.paged_attention import reference, sdpa
 from sglang_xpu.ops.paged_attention.layout import Batch, Cache, Mask
 from sglang_xpu.ops.paged_attention.spec import E4M3, E5M2, PagedAttention
 
 Layer = PagedAttention
 Sizes = Sequence[int]
 
-SPARE_SLOTS = 3  # slot 0 and two more belong to no request
+SPARE_PAGES = 3  # page 0 and two more belong to no request
 
 
-def _pool(make: Maker, layer: Layer, size: int, slots: int) -> Tensor:
-    """Returns a pool of keys or values. Slot 0 holds NaN, as it may after a graph's padding has written there."""
+def _pool(make: Maker, layer: Layer, size: int, slots: int, unused: Tensor) -> Tensor:
+    """Returns a pool of keys or values. Its `unused` slots hold NaN, as they may after earlier requests or padding."""
     dtype = layer.cache_dtype or layer.dtype
     if dtype.itemsize > 1:
         pool = make.normal(slots, layer.kv_heads, size, dtype=dtype)
-        pool[0] = torch.nan
+        pool[unused] = torch.nan
         return pool
     values = torch.randn(slots, layer.kv_heads, size, generator=make.generator)
-    values[0] = torch.nan
+    values[unused] = torch.nan
     return make.put(values.to(dtype).view(torch.uint8)).view(dtype)  # recorded as integers, so it must match exactly
 
 
 def _paged(make: Maker, layer: Layer, new: Sizes, cached: Sizes, wide: bool) -> tuple[Cache, Batch, Tensor]:
-    """Returns a cache with scattered tokens, the batch, and the new tokens' slots. A `wide` page table is int64."""
-    lengths = [count + before for count, before in zip(new, cached, strict=True)]
-    size, width = sum(lengths) + SPARE_SLOTS, max(lengths) + 1
-    order = 1 + torch.randperm(size - 1, generator=make.generator)
+    """Returns a cache with shuffled pages, the batch, and the new tokens' slots.
+
+    A `wide` page table is that of a draft tree's branches: it is int64, and ignores the page size.
+    """
+    lengths, page_size = (
+        [count + before for count, before in zip(new, cached, strict=True)],
+        1 if wide else layer.page_size,
+    )
+    pages, width = [cdiv(length, page_size) for length in lengths], max(lengths) + 1
+    order = 1 + torch.randperm(sum(pages) + SPARE_PAGES - 1, generator=make.generator)
+
+    def slots_in(chosen: Tensor) -> Tensor:
+        return (chosen[:, None] * page_size + torch.arange(page_size)).flatten()
+
+    owned = [slots_in(own)[:length] for own, length in zip(order[: sum(pages)].split(pages), lengths, strict=True)]
     table, firsts = torch.zeros(len(new) * width, dtype=torch.int64), range((len(new) - 1) * width, -1, -width)
-    owned = order[: sum(lengths)].split(lengths)
     for first, own in zip(firsts, owned, strict=True):
         table[first : first + len(own)] = own
     slots = torch.cat([own[before:] for own, before in zip(owned, cached, strict=True)])
 
-    keys = _pool(make, layer, layer.head_size, size)
-    values = keys[..., : layer.value_size] if layer.cache == "latent" else _pool(make, layer, layer.value_size, size)
-    mapping = torch.cat([order[:1] * 0, order.flip(0)])
+    mapping = slots_in(torch.cat([order[:1] * 0, order.flip(0)]))
+    unused = torch.ones(len(mapping), dtype=torch.bool)
     for own, before in zip(owned, cached, strict=True):
-        if layer.reach:  # the slots of tokens that have left the window are freed
-            mapping[own[: max(before - layer.reach + 1, 0)]] = 0
+        left = max(before - layer.reach + 1, 0) if layer.reach else 0  # these have left the window, and are freed
+        unused[mapping[own[left:]] if layer.mapped else own[left:]] = False
+        mapping[own[:left]] = 0
+    pool = functools.partial(_pool, make, layer, slots=len(unused), unused=unused.nonzero()[:, 0])
+    keys = pool(layer.head_size)
+    values = keys[..., : layer.value_size] if layer.cache == "latent" else pool(layer.value_size)
     scales = (0.7, 0.7 if layer.cache == "latent" else 1.9) if keys.itemsize == 1 else ()
     cache = Cache(keys, values, make.put(mapping) if layer.mapped else None, *scales)
     table = make.put(table if wide else table.int())
     where = make.ints(firsts, torch.int64), make.ints(cached, torch.int64), max(cached)
-    return cache, Batch(table, *where, make.ints([0, *itertools.accumulate(new)]), tuple(new)), make.put(slots)
+    starts = make.ints([0, *itertools.accumulate(new)])
+    return cache, Batch(table, *where, starts, tuple(new), scattered=wide), make.put(slots)
 
 
 def _new(make: Maker, layer: Layer, tokens: int, apart: bool = False) -> dict[str, Any]:
@@ -175,15 +190,26 @@ def _case(build: Any, layer: Layer, **batch: Any) -> Case:
     return Case(" ".join(words), layer.dtype, lambda make: build(make, layer, **batch))
 
 
-_PLAIN = Layer(FP16, 4, 2, 64, 64)
-_ODD = Layer(FP32, 3, 1, 20, 12)
-_WINDOW = Layer(BF16, 2, 1, 128, 128, mapped=True, window=21, cap=2.0, sinks=BF16)
-_CHUNK = Layer(FP32, 2, 2, 80, 80, mapped=True, chunk=24)
-_LATENT = Layer(BF16, 20, 1, 576, 512, cache="latent")
-_EIGHT_BITS = Layer(BF16, 2, 1, 192, 128, cache_dtype=E4M3)
-_SHARED = Layer(FP16, 2, 1, 256, 256, cache="shared", cache_dtype=E5M2, window=30)
-_ENCODER = Layer(FP32, 2, 2, 32, 32, causal=False, window=19)
-_SINKS = Layer(FP32, 2, 1, 32, 32, sinks=FP32)
+_PLAIN = Layer(FP16, 4, 2, 64, 64, page_size=64)
+_ODD = Layer(FP32, 3, 1, 20, 12, page_size=16)
+_WINDOW = Layer(BF16, 2, 1, 128, 128, mapped=True, window=21, cap=2.0, sinks=BF16, page_size=16)
+_CHUNK = Layer(FP32, 2, 2, 80, 80, mapped=True, chunk=24, page_size=16)
+_LATENT = Layer(BF16, 20, 1, 576, 512, cache="latent", page_size=16)
+_EIGHT_BITS = Layer(BF16, 2, 1, 192, 128, cache_dtype=E4M3, page_size=32)
+_SHARED = Layer(FP16, 2, 1, 256, 256, cache="shared", cache_dtype=E5M2, window=30, page_size=16)
+_ENCODER = Layer(FP32, 2, 2, 32, 32, causal=False, window=19, page_size=48)
+_SINKS = Layer(FP32, 2, 1, 32, 32, sinks=FP32, page_size=64)
+_SEVEN = Layer(BF16, 7, 1, 96, 96, page_size=64)  # as in Qwen2, the heads of a group do not fill a tile
+_ELEVEN = Layer(FP16, 11, 1, 32, 32, sinks=FP16, page_size=16)  # two programs share its group unequally
+_GATHERED = (  # pages that are too short for block loads
+    dataclasses.replace(_WINDOW, page_size=1),
+    dataclasses.replace(_EIGHT_BITS, page_size=8),
+)
+
+
+def _beyond_a_page(layer: Layer, keys: int) -> int:
+    """Returns at least `keys`, and enough that the keys in a short window lie on two pages."""
+    return max(keys, layer.page_size + 11)
 
 
 def _short_and_long(build: Any, layer: Layer, short: dict[str, Any], long: dict[str, Any]) -> list[Case]:
@@ -200,9 +226,8 @@ def _short_and_long(build: Any, layer: Layer, short: dict[str, Any], long: dict[
 def decode_checked(layer: Layer) -> list[Case]:
     if layer.cache == "none" or not layer.causal:
         return []
-    cases = _short_and_long(build_decode, layer, {"cached": (50, 2)}, {"cached": (520, 2)}) + _every_code(
-        build_decode, layer
-    )
+    cases = _short_and_long(build_decode, layer, {"cached": (_beyond_a_page(layer, 50), 2)}, {"cached": (520, 2)})
+    cases += _every_code(build_decode, layer)
     if layer.invariant and layer.reach:  # such a layer launches the merge kernel however short its window is
         cases.append(_case(build_decode, _with_short_window(layer), cached=(300,)))
     return (
@@ -213,26 +238,34 @@ def decode_checked(layer: Layer) -> list[Case]:
 def verify_checked(layer: Layer) -> list[Case]:
     if layer.cache == "none" or not layer.drafts:
         return []
-    batch = {"new": (layer.drafts,) * 2, "cached": (35, 2)}
+    batch = {"new": (layer.drafts,) * 2, "cached": (_beyond_a_page(layer, 35), 2)}
     cases = [_case(build_extend, _with_short_window(layer), **batch, **kind) for kind in ({}, {"mask": "tree"})]
     return cases + _every_code(build_extend, layer, new=layer.drafts)
+
+
+def _for_sdpa(build: Any, layer: Layer, **batch: Any) -> list[Case]:
+    """Returns a prefill that is long enough for torch's SDPA, on a device where that serves the layer."""
+    needed = device.present() and sdpa.serves(layer)
+    return [_case(build, _with_short_window(layer), new=(200,), **batch)] if needed else []
 
 
 def prefill_checked(layer: Layer) -> list[Case]:
     if layer.cache == "none":
         return []
-    batch = {"new": (20, 1), "cached": (35, 0), "stored": layer.invariant}
+    batch = {"new": (20, 1), "cached": (_beyond_a_page(layer, 35), 0), "stored": layer.invariant}
     kinds = [{}, {"mask": "span"}] if layer.spans else [{}]
     cases = [_case(build_extend, _with_short_window(layer), **batch, **kind) for kind in kinds]
     if not layer.causal and not layer.invariant:  # no decode case reaches the merge
         long_window = dataclasses.replace(layer, window=layer.window and 600)
         cases.append(_case(build_extend, long_window, new=(2,), cached=(520,)))
-    return cases + _every_code(build_extend, layer, new=2)
+    return cases + _every_code(build_extend, layer, new=2) + _for_sdpa(build_extend, layer, cached=(35,))
 
 
 def prompt_checked(layer: Layer) -> list[Case]:
     used = layer.cache == "none" or (layer.cache == "own" and not layer.invariant)
-    return [_case(build_prompt, _with_short_window(layer), new=(37, 1))] if used else []
+    return (
+        [_case(build_prompt, _with_short_window(layer), new=(70, 1)), *_for_sdpa(build_prompt, layer)] if used else []
+    )
 
 
 def store_checked(layer: Layer) -> list[Case]:
@@ -292,8 +325,10 @@ DECODE = Cases(
     edge_cases=[
         *(
             _case(build_decode, layer, cached=(0, 47, 24))
-            for layer in (_PLAIN, _ODD, _WINDOW, _CHUNK, _EIGHT_BITS, _SHARED)
+            for layer in (_ODD, _WINDOW, _CHUNK, _EIGHT_BITS, _SHARED, _ELEVEN, *_GATHERED)
         ),
+        _case(build_decode, _PLAIN, cached=(0, 64, 79)),
+        _case(build_decode, _SEVEN, cached=(513,)),
         _case(build_decode, _LATENT, cached=(19,)),
         _case(build_decode, _SINKS, cached=(530, 3), wide=True, longest=700),
         _case(build_decode, dataclasses.replace(_SINKS, invariant=True), cached=(520,)),
@@ -308,7 +343,8 @@ DECODE = Cases(
 VERIFY = Cases(
     PagedAttention,
     edge_cases=[
-        _case(build_extend, dataclasses.replace(_PLAIN, drafts=4), new=(4, 4), cached=(0, 37)),
+        _case(build_extend, dataclasses.replace(_PLAIN, drafts=4), new=(4, 4), cached=(0, 69)),
+        _case(build_extend, dataclasses.replace(_SEVEN, drafts=3), new=(3, 2), cached=(62, 1)),
         _case(build_extend, dataclasses.replace(_SINKS, drafts=3), new=(3,), cached=(515,), mask="tree"),
         _case(build_extend, dataclasses.replace(_WINDOW, drafts=19), new=(19,), cached=(40,), mask="tree"),
         _case(build_extend, dataclasses.replace(_CHUNK, drafts=7), new=(7, 7), cached=(22, 5), mask="tree"),
@@ -322,13 +358,15 @@ VERIFY = Cases(
 PREFILL = Cases(
     PagedAttention,
     edge_cases=[
-        _case(build_extend, _PLAIN, new=(70, 1, 0), cached=(37, 16, 4)),
+        _case(build_extend, _PLAIN, new=(70, 1, 0), cached=(69, 16, 4)),
+        *(_case(build_extend, layer, new=(23,), cached=(30,)) for layer in (_SEVEN, _ELEVEN, *_GATHERED)),
         _case(build_extend, _ODD, new=(9, 2), cached=(0, 33), apart=True),
         *(_case(build_extend, layer, new=(35,), cached=(41,)) for layer in (_WINDOW, _CHUNK, _SHARED, _ENCODER)),
         *(_case(build_extend, layer, new=(4,), cached=(20,)) for layer in (_LATENT, _EIGHT_BITS)),
         *(_case(build_extend, layer, new=(30, 4), cached=(5, 0), mask="span") for layer in (_SINKS, _WINDOW)),
         _case(build_extend, _SINKS, new=(2,), cached=(520,)),
         _case(build_extend, _SINKS, new=(21, 3), cached=(19, 0), stored=True),
+        _case(build_extend, dataclasses.replace(_PLAIN, window=21), new=(30, 4), cached=(70, 3), mask="span"),
         *_every_code(build_extend, _EIGHT_BITS, new=2),
     ],
     checked=prefill_checked,

@@ -20,7 +20,7 @@ QUERIES_AT_ONCE = 512
 Block = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
-def _bits(x: Tensor) -> Tensor:
+def as_bits(x: Tensor) -> Tensor:
     """Views an 8-bit float tensor as uint8, because some devices cannot index 8-bit floats."""
     return x.view(torch.uint8) if x.itemsize == 1 else x
 
@@ -32,7 +32,7 @@ def store(layer: PagedAttention, k: Tensor, v: Tensor, cache: Cache, slots: Tens
         if pool.itemsize == 1:
             largest = torch.finfo(pool.dtype).max
             rows = (rows.float() * (1 / scale)).clamp(-largest, largest)
-        _bits(pool)[slots] = _bits(rows.to(pool.dtype))
+        as_bits(pool)[slots] = as_bits(rows.to(pool.dtype))
 
 
 def _cached_blocks(layer: PagedAttention, cache: Cache, batch: Batch, new: int, step: int) -> Iterator[Block]:
@@ -44,7 +44,7 @@ def _cached_blocks(layer: PagedAttention, cache: Cache, batch: Batch, new: int, 
         real = index < end
         slots = batch.table[(batch.firsts[:, None] + index).where(real, 0)].long().where(real, 0)
         slots = slots if cache.mapping is None else cache.mapping[slots]
-        keys, values = (_bits(pool)[slots].view(pool.dtype).float() for pool in (cache.keys, cache.values))
+        keys, values = (as_bits(pool)[slots].view(pool.dtype).float() for pool in (cache.keys, cache.values))
         yield keys * cache.k_scale, values * cache.v_scale, index, real
 
 
@@ -55,7 +55,9 @@ def _new_blocks(k: Tensor, v: Tensor, cached: Tensor, step: int) -> Iterator[Blo
         yield keys, values, index, index >= 0
 
 
-def _visible(layer: PagedAttention, rows: Tensor, count: int, index: Tensor, batch: Batch, mask: Mask | None) -> Tensor:
+def visible_keys(
+    layer: PagedAttention, rows: Tensor, count: int, index: Tensor, batch: Batch, mask: Mask | None
+) -> Tensor:
     """Returns the mask [requests, queries, keys] for these `rows` of each request's `count` new tokens."""
     cached = batch.cached[:, None, None]
     query_at, key_at = cached + rows[:, None], index[:, None, :]
@@ -107,7 +109,7 @@ def _attend_uniform(
         if sinks is not None:
             row_max, row_sum = sinks.float().view(layer.kv_heads, -1, 1).expand_as(row_max), row_sum + 1
         for keys, values, index, real in blocks():
-            visible = _visible(layer, rows, count, index, batch, mask) & real[:, None]
+            visible = visible_keys(layer, rows, count, index, batch, mask) & real[:, None]
             scores = torch.einsum("rqhgd,rkhd->rqhgk", queries, keys)
             if layer.cap:
                 scores = layer.cap * torch.tanh(scores / layer.cap)
@@ -121,14 +123,21 @@ def _attend_uniform(
     return torch.cat(outputs, dim=1).view(requests * count, -1)
 
 
-def _requests(batch: Batch) -> Iterator[tuple[slice, slice, Batch]]:
-    """Yields each request that has new tokens: its index as a slice, its rows of q, and a batch that holds only it."""
+def each_request(
+    k: Tensor | None, v: Tensor | None, batch: Batch, mask: Mask | None
+) -> Iterator[tuple[slice, Tensor | None, Tensor | None, Batch, Mask | None]]:
+    """Yields each request that has new tokens: its rows of q, and its own part of each argument."""
     row = 0
     for request, count in enumerate(batch.counts):
-        if count:
-            one = slice(request, request + 1)
-            yield one, slice(row, row + count), batch._replace(firsts=batch.firsts[one], cached=batch.cached[one])
+        one, rows = slice(request, request + 1), slice(row, row + count)
         row += count
+        if count:
+            keys, values = (None, None) if k is None or v is None else (k[rows], v[rows])
+            alone = batch._replace(firsts=batch.firsts[one], cached=batch.cached[one])
+            own_mask = mask and Mask(
+                mask.allowed, mask.starts[one], None if mask.positions is None else mask.positions[rows]
+            )
+            yield rows, keys, values, alone, own_mask
 
 
 def prompt(
@@ -137,9 +146,9 @@ def prompt(
     """Uses torch's SDPA, unless the layer has a soft cap or sinks, or the prompt is longer than its window."""
     out = q.new_empty((len(q), layer.heads, layer.value_size))
     q = q.reshape(len(q), layer.heads, layer.head_size)
-    for _, rows, alone in _requests(batch):
+    for rows, keys, values, alone, _ in each_request(k, v, batch, None):
         if layer.cap or sinks is not None or 0 < layer.reach < rows.stop - rows.start:
-            out[rows] = _attend_uniform(layer, q[rows], k[rows], v[rows], None, alone, scale, sinks, None).view_as(
+            out[rows] = _attend_uniform(layer, q[rows], keys, values, None, alone, scale, sinks, None).view_as(
                 out[rows]
             )
         else:
@@ -154,7 +163,7 @@ def extend(
     q: Tensor,
     k: Tensor | None,
     v: Tensor | None,
-    cache: Cache,
+    cache: Cache | None,
     batch: Batch,
     scale: float,
     sinks: Tensor | None,
@@ -163,10 +172,8 @@ def extend(
     if len(q) == len(batch.counts) * min(batch.counts):
         return _attend_uniform(layer, q, k, v, cache, batch, scale, sinks, mask)
     out = q.new_empty((len(q), layer.heads * layer.value_size))
-    for one, rows, alone in _requests(batch):
-        keys, values = (None, None) if k is None or v is None else (k[rows], v[rows])
-        part = mask and Mask(mask.allowed, mask.starts[one], None if mask.positions is None else mask.positions[rows])
-        out[rows] = _attend_uniform(layer, q[rows], keys, values, cache, alone, scale, sinks, part)
+    for rows, keys, values, alone, own_mask in each_request(k, v, batch, mask):
+        out[rows] = _attend_uniform(layer, q[rows], keys, values, cache, alone, scale, sinks, own_mask)
     return out
 
 

@@ -1,5 +1,6 @@
 """Describes one attention layer that reads the KV cache. The ops take this spec as their first argument."""
 
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -39,20 +40,23 @@ class PagedAttention(Spec):
         return self.window or self.chunk
 
 
+_Paged = functools.partial(PagedAttention, page_size=64)
+
 EXAMPLES = {
-    LLAMA_8B: [PagedAttention(FP16, 32, 8, 128, 128)],
-    LLAMA_1B: [PagedAttention(BF16, 32, 8, 64, 64)],
-    QWEN3_MOE: [PagedAttention(BF16, 32, 4, 128, 128)],
-    QWEN3_5: [PagedAttention(BF16, 16, 4, 256, 256)],
-    "Llama-3.1-8B with EAGLE and an fp8 cache": [PagedAttention(BF16, 32, 8, 128, 128, cache_dtype=E4M3, drafts=4)],
-    "gpt-oss-20b": [PagedAttention(BF16, 64, 8, 64, 64, mapped=True, window=128, sinks=BF16)],
-    "Gemma-2-9B": [PagedAttention(BF16, 16, 8, 256, 256, window=4096, cap=50.0)],
+    LLAMA_8B: [_Paged(FP16, 32, 8, 128, 128)],
+    LLAMA_1B: [_Paged(BF16, 32, 8, 64, 64)],
+    QWEN3_MOE: [_Paged(BF16, 32, 4, 128, 128)],
+    QWEN3_5: [_Paged(BF16, 16, 4, 256, 256)],
+    "Llama-3.1-8B with EAGLE and an fp8 cache": [_Paged(BF16, 32, 8, 128, 128, cache_dtype=E4M3, drafts=4)],
+    "Llama-3.1-8B with pages of 1": [PagedAttention(BF16, 32, 8, 128, 128, drafts=4)],
+    "gpt-oss-20b": [_Paged(BF16, 64, 8, 64, 64, mapped=True, window=128, sinks=BF16)],
+    "Gemma-2-9B": [_Paged(BF16, 16, 8, 256, 256, window=4096, cap=50.0)],
     "Gemma-4-31B": [
-        PagedAttention(BF16, 32, 16, 256, 256, mapped=True, window=1024, spans=True),
-        PagedAttention(BF16, 32, 4, 512, 512),
+        _Paged(BF16, 32, 16, 256, 256, mapped=True, window=1024, spans=True),
+        _Paged(BF16, 32, 4, 512, 512),
     ],
     "DeepSeek-V2-Lite": [
-        PagedAttention(BF16, 16, 1, 576, 512, cache="latent"),
-        PagedAttention(BF16, 16, 16, 192, 128, cache="none"),
+        _Paged(BF16, 16, 1, 576, 512, cache="latent"),
+        _Paged(BF16, 16, 16, 192, 128, cache="none"),
     ],
 }

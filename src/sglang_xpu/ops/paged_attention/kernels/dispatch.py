@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sglang_xpu.ops.kv_cache import kernels as kv_cache
+from sglang_xpu.ops.paged_attention import sdpa
 from sglang_xpu.ops.paged_attention.kernels import plans
 from sglang_xpu.ops.paged_attention.kernels.attend import TRAILER
 from sglang_xpu.ops.paged_attention.layout import Batch, Cache, Mask
@@ -18,14 +19,18 @@ _THREE_NONES: tuple[Tensor | None, ...] = None, None, None
 _NO_CACHE = None, None, None, 1.0, 1.0
 
 
-def _with_stride(x: Tensor, size: int, unit: int) -> tuple[Tensor, int]:
-    """Returns x, copied unless its heads are adjacent and aligned, and its token stride in multiples of `unit`."""
+def _with_stride(x: Tensor, size: int, width: int, alignment: int) -> tuple[Tensor, int]:
+    """Returns x and its token stride. A token has `width` elements, in heads of `size`.
+
+    x is copied unless its heads are adjacent and its tokens start on `alignment` bytes. Triton specialises on whether
+    16 divides the stride, so that must follow from `width` too, or a second stride could cause a compilation.
+    """
     strides = x.stride()
     apart = len(strides) == 3 and strides[1] != size and x.shape[1] > 1
-    if apart or strides[-1] != 1 or strides[0] % unit or x.data_ptr() & 15:
-        x = x.clone(memory_format=torch.contiguous_format)
-        return x, x.stride(0) // unit
-    return x, strides[0] // unit
+    aligned = (x.data_ptr() | strides[0] * x.itemsize) % alignment == 0 and (strides[0] % 16 == 0) == (width % 16 == 0)
+    if apart or strides[-1] != 1 or not aligned:
+        return x.clone(memory_format=torch.contiguous_format), width
+    return x, strides[0]
 
 
 def _splits(
@@ -59,16 +64,16 @@ def _attend(
 
     This runs for every layer of every eager step, so it makes as few Python calls as it can.
     """
-    plan = plans.attention(layer, usual_queries)
-    table, firsts, cached, longest, starts, counts, _ = batch
-    heads, value_size, unit = layer.heads, layer.value_size, plan.unit
+    table, firsts, cached, longest, starts, counts, scattered = batch
+    plan = plans.attention(layer, usual_queries, 0 if cache is None else 1 if scattered else layer.page_size)
+    heads, head_size, value_size = layer.heads, layer.head_size, layer.value_size
     tokens, k_stride, v_stride = q.shape[0], 0, 0
-    q, q_stride = _with_stride(q, layer.head_size, unit)
+    q, q_stride = _with_stride(q, head_size, heads * head_size, plan.alignment)
     if k is not None and v is not None:
-        k, k_stride = _with_stride(k, layer.head_size, unit)
-        v, v_stride = _with_stride(v, value_size, unit)
+        k, k_stride = _with_stride(k, head_size, layer.kv_heads * head_size, plan.alignment)
+        v, v_stride = _with_stride(v, value_size, layer.kv_heads * value_size, plan.alignment)
     requests, count = (tokens, 1) if starts is None else (len(counts), max(counts))
-    programs_per_request = -(-count * (heads // layer.kv_heads) // plan.rows) * plan.across
+    programs_per_request = -(-count // plan.tokens) * plan.across
     out = q.new_empty((tokens, heads * value_size))
     if not tokens:
         return out
@@ -79,11 +84,14 @@ def _attend(
         splits, wanted, shortest = _splits(layer, plan, programs_per_request * requests, longest, usual_queries > 0)
         size = tokens * heads * splits * (value_size + _TRAILER) if splits > 1 else 1
         partial, page_table = q.new_empty(size, dtype=torch.float32), (table, firsts, cached)
+    if plan.packed:
+        q = q[:tokens].reshape(tokens, layer.kv_heads, -1).transpose(0, 1).contiguous()
+        q_stride = q.shape[2]
     keys, values, mapping, k_scale, v_scale = cache or _NO_CACHE
     plan.attend(
         (programs_per_request, requests, splits),
         *(q, k, v, out, partial, keys, values, mapping, *page_table, starts, sinks, slots, *(mask or _THREE_NONES)),
-        *(q_stride, k_stride, v_stride, wanted, shortest, layer.window or layer.chunk),
+        *(q_stride, k_stride, v_stride, tokens, wanted, shortest, layer.window or layer.chunk),
         *(scale, k_scale, v_scale, 1 / k_scale, 1 / v_scale),
     )
     if splits > 1:
@@ -124,19 +132,21 @@ def prefill(
     q: Tensor,
     k: Tensor | None,
     v: Tensor | None,
-    cache: Cache,
+    cache: Cache | None,
     batch: Batch,
     scale: float,
     sinks: Tensor | None,
     mask: Mask | None,
 ) -> Tensor:
+    if sdpa.serves(layer) and sdpa.is_long(layer, batch):
+        return sdpa.prefill(layer, q, k, v, cache, batch, scale, sinks, mask)
     return _attend(layer, 0, q, k, v, cache, batch, scale, sinks, mask=mask)
 
 
 def prompt(
     layer: PagedAttention, q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: float, sinks: Tensor | None
 ) -> Tensor:
-    return _attend(layer, 0, q, k, v, None, batch, scale, sinks)
+    return prefill(layer, q, k, v, None, batch, scale, sinks, None)
 
 
 def store(layer: PagedAttention, k: Tensor, v: Tensor, cache: Cache, slots: Tensor) -> None:
