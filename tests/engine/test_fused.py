@@ -171,6 +171,18 @@ def test_verify_steps_are_fused_with_adapters(build):
     assert launched.variants <= checked, "\n".join(launched.variants - checked)
 
 
+@pytest.mark.full
+def test_verify_steps_are_fused_in_graphs():
+    model, targets, ops = qwen3_5()
+    adapters = {"a": models.adapter(model, target_modules=targets)}
+    with serve(model, adapters=adapters, graphs=True, **drafts.ngram(model)) as engine:
+        for names in ["a", None], [None]:
+            with engine.recording() as ran:
+                assert_right(engine.compare(names, score_prompt=False))
+            assert ran.replays
+        assert fused(engine.since_launch()) == {"fused.norm", *ops}
+
+
 def _keep_captures(scheduler):
     """Keeps what each verify step hands to the draft model for its first token, which is the last accepted one."""
     body, scheduler.captures = scheduler.tp_worker.model_runner.model.model, {}
@@ -194,7 +206,7 @@ def _transformers_hidden_states(engine, model, adapter, ids):
 @pytest.mark.parametrize("build", [llama, pytest.param(qwen3_moe, marks=pytest.mark.full)])
 def test_eagle3_captures_the_hidden_states_of_transformers_from_fused_steps(build):
     (model, targets, ops), prompt = build(), reference.prompt(5)
-    adapter = models.adapter(model, target_modules=targets)
+    adapter = models.adapter(model, target_modules=targets, std=0.1)
     with serve(model, adapters={"a": adapter}, dtype="float32", **drafts.eagle3(model)) as engine:
         engine.in_workers(_keep_captures)
         with engine.recording() as ran:

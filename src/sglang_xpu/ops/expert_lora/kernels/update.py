@@ -13,10 +13,10 @@ from sglang_xpu.ops.lora.kernels.pool import float16_divisor
 
 PAIR_TILES = Tiles(
     "expert_lora.add:pairs",
-    {"ELEMENTS": 2048, "num_warps": 8},
-    space={"ELEMENTS": (1024, 2048, 4096), "num_warps": (4, 8, 16)},
-    dg2={"num_warps": 16},
-    cuda={"ELEMENTS": 8192},
+    {"ELEMENTS": 8192, "num_warps": 32},  # A token has few pairs, so each program must read its adapter in few steps.
+    space={"ELEMENTS": (1024, 2048, 4096, 8192), "num_warps": (4, 8, 16, 32)},
+    dg2={"ELEMENTS": 2048, "num_warps": 16},
+    cuda={"num_warps": 8},
 )
 BLOCK_TILES = Tiles(
     "expert_lora.add:blocks",

@@ -348,9 +348,11 @@ def _rope_plan(
 ) -> Binding:
     head = {"SIZE": size, "ROTARY": rotary, "NEOX": neox, "GATED": gated}
     launch, whole_head = _bind(fused_rope, ROPE, matmul, max_rank, **head), next_power_of_2(size // 2)
-    if qk_norm or launch.constants["PAIRS"] > whole_head:
-        return _bind(fused_rope, ROPE, matmul, max_rank, **head, PAIRS=whole_head)
-    return launch
+    if not qk_norm and launch.constants["PAIRS"] <= whole_head:
+        return launch
+    # A head that is larger than the table's tile takes more warps, so that it does not spill.
+    warps = min(launch.options["num_warps"] * cdiv(whole_head, launch.constants["PAIRS"]), 32)
+    return _bind(fused_rope, ROPE, matmul, max_rank, **head, PAIRS=whole_head, num_warps=warps)
 
 
 def linear(normed: Normed, projection: Linear) -> Tensor:

@@ -149,6 +149,8 @@ def fused_norm(
             weights = tl.load(a_rows + span, live[:, None] & (span < HIDDEN), 0.0)
             x = tl.load(weight + span, span < HIDDEN, 0.0).to(tl.float32) + SHIFT
             x *= _hidden_state(product, parts, b, low, rows, residual, routed, span, HIDDEN, MAX_RANK, SPLIT_RANKS)
+            # The reshape hides the layout of x, into which Triton would move the tile of a through shared memory.
+            x = x.reshape(COLUMNS // SPLITS)[None, :]
             at = (split * SLICES + first_slice + index // rank) * MAX_RANK + index % rank
             tl.store(token_workspace(next_low, token, MAX_RANK) + at, tl.sum(weights.to(tl.float32) * x, 1), live)
 
