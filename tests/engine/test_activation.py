@@ -102,7 +102,7 @@ def test_one_line_says_what_is_active_and_another_version_is_a_warning():
         lines = engine.log.splitlines()
     (active,) = [line for line in lines if "is active" in line]
     assert "LoRA backend xpu" in active and "a stand-in for sgl_kernel" in active and "triton for" in active
-    assert ("onednn for quant" in active) == (DEVICE == "xpu")
+    assert ("the faster of onednn and triton for quant" in active) == (DEVICE == "xpu")
     (warning,) = [line for line in lines if "sglang-xpu supports" in line]
     assert "1.0.1" in warning and "1.1.0" in warning
 

@@ -5,10 +5,10 @@ import functools
 import pytest
 
 from sglang_xpu import providers
-from sglang_xpu.providers import onednn
+from sglang_xpu.providers import by_rows, onednn
 from sglang_xpu.simulator import onednn as imitation
 from tests.engine.test_fused import fused
-from tests.harness import faults, models, quantised, reference, serve
+from tests.harness import faults, inside, models, quantised, reference, serve
 
 pytestmark = pytest.mark.simulator
 
@@ -38,6 +38,25 @@ def test_it_serves_with_fusion_adapters_and_graphs(engine, names):
     launched = engine.since_launch()
     assert fused(launched) == {"fused.norm", "fused.qkv", "fused.swiglu"}
     assert not launched.kernels.keys() & {"linear_row", "linear_tile", "unpack_weights", "fused_row", "fused_tile"}
+
+
+def _as_timed_on_a_card():
+    """The simulator cannot time kernels. These winners give decode steps, with and without graphs, to both sides."""
+    by_rows._saved = lambda specs, graphs: {1: "triton", 2: "onednn", 16: "triton", 2048: "onednn"}
+
+
+def test_each_number_of_rows_takes_its_winner_checked_and_warmed_up():
+    made = quantised.compressed(model := quantised.llama(), "w4a16")
+    options = DEFAULT_GRAPHS | {"dtype": "float16", "cuda_graph_bs_decode": [1, 2]}
+    with serve(made.folder, adapters={"a": models.adapter(model)}, setup=_as_timed_on_a_card, **options) as engine:
+        assert "the int4 matmul is triton's up to 1 rows, then onednn's up to 2 rows" in engine.log
+        for names in ["a"], ["a", None], ["a", None, "a"]:
+            with engine.recording() as ran:
+                result = engine.compare(names, model=made.twin)
+            assert result.error < TOLERANCE < result.effect / 10 and not ran.variants
+        launched, (checked,) = engine.since_launch(), engine.in_workers(inside.checked_variants)
+    assert {"fused_row", "fused_tile"} <= launched.kernels.keys() and "unpack_weights" not in launched.kernels
+    assert launched.variants <= checked
 
 
 def _set_zero_points(value, scheduler):

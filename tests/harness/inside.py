@@ -107,8 +107,8 @@ def _count_launches():
     choose = providers.choice
 
     @device.planned
-    def counting_choice(name):
-        chosen = choose(name)
+    def counting_choice(name, rows=None):
+        chosen = choose(name, rows)
         return chosen if chosen.run is None else dataclasses.replace(chosen, run=counted(chosen.run, "ops", name))
 
     providers.choice = counting_choice

@@ -14,7 +14,7 @@ from sglang_xpu.ops.core.cases import Case, Maker
 from sglang_xpu.ops.core.compare import compare
 from sglang_xpu.ops.core.op import Op
 from sglang_xpu.ops.core.spec import Specs
-from sglang_xpu.providers import fastest, inputs, timing, tuned
+from sglang_xpu.providers import fastest, inputs, onednn, timing, tuned
 from sglang_xpu.providers.fastest import WORTHWHILE
 
 OVERLAP = "overlap"  # the tile parameter that moves LoRA's shrink to a second stream, and changes no kernel
@@ -63,7 +63,8 @@ class Tuner:
             for table in tiles.TABLES.values()
             if (op := owners.get(table.name.partition(":")[0])) and not op.declines(device.current())
         ]
-        every = [*filter(None, itertools.chain(*itertools.zip_longest(*turns))), *map(Step, used.values())]
+        contests = [Step(op) for name, op in used.items() if name != onednn.OP]  # a server's start decides that one
+        every = [*filter(None, itertools.chain(*itertools.zip_longest(*turns))), *contests]
         left = [step for step in every if step.key not in self.tuning.tried]
         with tiles.trying(self.tuning.tiles):
             affected = self._bytes_affected(left)
@@ -74,7 +75,7 @@ class Tuner:
         """Returns, for each step, the bytes that are moved by the decode launches that it would change.
 
         Decoding is memory-bound, so bytes stand for time and no kernel need run. The step that compares an op's
-        providers gets the lowest figure of that op's main steps, so that Triton is tuned before it meets oneDNN.
+        providers gets the lowest figure of that op's main steps, so that Triton is tuned before it meets the others.
         """
         decode_calls = self._calls(self._used.values(), Op.decoding_cases)
         moved: dict[str, dict[str, int]] = {name: {} for name in self._used}

@@ -48,6 +48,7 @@ class Registry:
     def __init__(self) -> None:
         self.rejected: dict[tuple[str, str], str] = {}  # the reason, by op and provider
         self.preferred: dict[str, str] = {}  # the fastest provider, by op
+        self.by_rows: dict[str, dict[int, str]] = {}  # by op: see `prefer_by_rows`
         self.plugins = pluggy.PluginManager("sglang_xpu")
         self.plugins.add_hookspecs(interface)
         self.plugins.register(interface.Torch(), "torch")
@@ -97,6 +98,16 @@ def prefer(op: str, provider: str) -> None:
     device.replan()
 
 
+def prefer_by_rows(op: str, fastest: dict[int, str]) -> None:
+    """Gives a matmul a provider for up to each number of rows, in rising order. The last serves any more rows too."""
+    registry().by_rows[op] = fastest
+    device.replan()
+
+
+def preferred_by_rows(op: str) -> dict[int, str]:
+    return registry().by_rows.get(op, {})
+
+
 def offers(name: str) -> list[Offer]:
     """Returns every offer for an op, declined or not: the preferred provider's first, then by priority."""
     found = registry().plugins.hook.sglang_xpu_offer(op=ops.declared()[name], device=device.current())
@@ -131,8 +142,17 @@ def check_settings() -> None:
 
 
 @device.planned
-def choice(name: str) -> Choice:
-    """Returns the provider that serves an op, and why."""
+def choice(name: str, rows: int | None = None) -> Choice:
+    """Returns the provider that serves an op, and why. For a matmul, it may depend on the input's number of rows."""
+    if rows is not None and (fastest := preferred_by_rows(name)):
+        provider = fastest[next((most for most in fastest if rows <= most), max(fastest))]
+        if run := runnable(name).get(provider):
+            return Choice(provider, run, "measured fastest for this many rows")
+    return _choice_for_any_input(name)
+
+
+@device.planned
+def _choice_for_any_input(name: str) -> Choice:
     all_offers, wanted = offers(name), requested_provider(name)
     usable = [offer for offer in all_offers if not offer.declined]
     if not usable:
@@ -152,10 +172,15 @@ def choice(name: str) -> Choice:
     return Choice(best.provider, best.run, "the default", usual=True)
 
 
+def serving(name: str) -> set[str]:
+    """Returns the providers that serve an op, at any number of rows."""
+    return {choice(name, rows).provider for rows in preferred_by_rows(name)} or {choice(name).provider}
+
+
 @device.planned
-def serve(name: str) -> Callable[..., Any]:
+def serve(name: str, rows: int | None = None) -> Callable[..., Any]:
     """Returns the function that implements an op, without calling it."""
-    chosen = choice(name)
+    chosen = choice(name, rows)
     if chosen.run is None:
         raise RuntimeError(
             f"{name} is left to SGLang ({chosen.why}), yet this launch needs ours: "

@@ -1,13 +1,16 @@
 """Benchmarks an op's providers on the user's GPU, to find the fastest.
 
-`tune` does this for every op. A diffusion server does it for attention, where torch's SDPA may beat our kernel, and
-saves the winner, because two providers round differently and a seed should give the same video after a restart.
+`tune` does this for every op but the int4 matmul, which `by_rows` decides. A diffusion server does it for attention,
+where torch's SDPA may beat our kernel, and saves the winner, because two providers round differently and a seed should
+give the same video after a restart.
 """
 
+import contextlib
 import logging
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -60,16 +63,31 @@ def prefer_fastest(name: str, specs: Specs) -> bool:
     ):
         return False
     case = op.timed_cases(specs)[0]
-    path = settings.cache_dir() / f"fastest-{name}-{circumstances.key(circumstances.current())}.json"
-    winners = store.read_or_warn(path, FORMAT, parse, "The providers are timed again.") or {}
+    winners = read(name)
     if winners.get(case.name) not in runnable:
         result = run(op, [case])
         times = (f"{seconds * 1e3:.2f} ms in {provider}" for provider, seconds in result.seconds.items())
         logger.info("sglang-xpu: %s takes %s", name, ", ".join(times))
         winners[case.name] = result.winner
-        store.write_or_warn(path, FORMAT, {"winners": winners}, "Each start will time the providers.")
+        save(name, winners)
     providers.prefer(name, winners[case.name])
     return winners[case.name] != before
+
+
+def _path(name: str) -> Path:
+    return settings.cache_dir() / f"fastest-{name}-{circumstances.key(circumstances.current())}.json"
+
+
+def read(name: str) -> dict[str, str]:
+    """Returns the saved winners of an op on this GPU, by case."""
+    return store.read_or_warn(_path(name), FORMAT, parse, "The providers are timed again.") or {}
+
+
+def save(name: str, winners: dict[str, str]) -> None:
+    """Adds winners to those that are saved."""
+    with contextlib.suppress(store.Unreadable):  # `read` has warned of it
+        winners = (store.read(_path(name), FORMAT, parse) or {}) | winners
+    store.write_or_warn(_path(name), FORMAT, {"winners": winners}, "Each start will time the providers.")
 
 
 def parse(content: dict[str, Any]) -> dict[str, str]:

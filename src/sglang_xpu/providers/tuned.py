@@ -10,7 +10,7 @@ from typing import Any
 from sglang_xpu import device, ops, providers, settings
 from sglang_xpu.ops.core import tiles
 from sglang_xpu.ops.core.spec import Spec, Specs, of_kind
-from sglang_xpu.providers import store
+from sglang_xpu.providers import onednn, store
 
 logger = logging.getLogger(__name__)
 
@@ -86,6 +86,7 @@ def apply(specs: Specs) -> None:
         if tuning:
             tiles.adopt(tuning.tiles)
             for op, provider in tuning.providers.items():
-                providers.prefer(op, provider)
+                if op != onednn.OP:  # `by_rows` decides that one
+                    providers.prefer(op, provider)
             logger.info("sglang-xpu: tuned by %s", file)
             return

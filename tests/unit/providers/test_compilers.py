@@ -25,12 +25,12 @@ def _loads_of_two_compilers(claims):
         loaded.append((current[0], id(each.binding)))
         if len(loaded) == 1:
             current[0] = "second"
-            compilers.compile_unclaimed(SPECS, claims, 0, {})
+            compilers.compile_unclaimed(SPECS, warm_up.triton_ops(SPECS), claims, 0, {})
             current[0] = "first"
 
     launch.Launch.load = load
-    compilers.compile_unclaimed(SPECS, claims, 0, {})
-    return loaded, [id(each.binding) for each in warm_up.launches(SPECS)]
+    compilers.compile_unclaimed(SPECS, warm_up.triton_ops(SPECS), claims, 0, {})
+    return loaded, [id(each.binding) for each in warm_up.launches(SPECS, warm_up.triton_ops(SPECS))]
 
 
 def test_each_kernel_is_compiled_by_exactly_one_compiler(tmp_path):
@@ -42,7 +42,8 @@ def test_each_kernel_is_compiled_by_exactly_one_compiler(tmp_path):
 
 def _run_one_compiler(scratch):
     compilers.count, compilers.tempfile.tempdir = lambda: 1, str(scratch)
-    wanted, deadline = len({each.binding for each in warm_up.launches(SPECS)}), time.monotonic() + 120
+    wanted = len({each.binding for each in warm_up.launches(SPECS, warm_up.triton_ops(SPECS))})
+    deadline = time.monotonic() + 120
     with contextlib.ExitStack() as stack:
         compilers.start(SPECS, stack)
         while len(list(scratch.glob("*/*"))) < wanted and time.monotonic() < deadline:

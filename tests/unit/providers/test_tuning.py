@@ -23,6 +23,7 @@ from sglang_xpu.ops.matmul.spec import QuantMatmul
 from sglang_xpu.ops.paged_attention.spec import PagedAttention
 from sglang_xpu.providers import inputs, tuned
 from sglang_xpu.weights.codecs.int4 import Int4
+from sglang_xpu.weights.codecs.int8 import Int8
 
 SIZES = tuned.ModelSizes(torch.float32, hidden=16, heads=1, kv_heads=1, head_size=16, vocab=8)
 MODEL = (SIZES, Activation(torch.float32, 1024))
@@ -102,25 +103,30 @@ def test_someone_else_s_product_is_not_timed_with_the_fused_ops():
         assert counter.get_total_flops() == 0
 
 
-@pytest.mark.parametrize("form", [None, Int4(128)], ids=str)
-def test_what_takes_most_of_a_token_comes_first_and_then_the_choice_of_onednn(form, file):
-    weights = QuantMatmul(torch.float16, 2048, 2048, Int4(128), bias=False)
+@pytest.mark.parametrize("form", [None, Int8(128)], ids=str)
+def test_what_takes_most_of_a_token_comes_first_and_then_the_choice_of_its_provider(form, file):
+    weights = QuantMatmul(torch.float16, 2048, 2048, Int8(128), bias=False)
     layers = weights, PagedAttention(torch.float16, 1, 1, 16, 16), LoraLinear(torch.float16, 16, (32, 32), rank=4)
     steps = Tuner((*MODEL, *layers, *fused(2048, form)), file).steps()
     parts = [name for name, _ in itertools.groupby(step.table or step.key for step in steps)]
     assert {*parts[:2]} == {"quant:gemv", "quant:blocks:16"}
     parts[3:] = [name for name in parts[3:] if not name.startswith("fused")]
-    assert parts[2:5] == ["quant.int4 providers", "paged_attention.decode", "paged_attention.decode providers"]
+    assert parts[2:5] == ["quant.int8 providers", "paged_attention.decode", "paged_attention.decode providers"]
     assert max(map(parts.index, ("lora.linear:rows", "lora.linear providers"))) < parts.index("activation")
 
 
-def test_the_choice_of_onednn_does_not_wait_for_a_value_that_changes_only_a_small_product(file):
-    products = (QuantMatmul(torch.float16, size, 4096, Int4(128), bias=False) for size in (2048, 32768))
+def test_the_choice_of_a_provider_does_not_wait_for_a_value_that_changes_only_a_small_product(file):
+    products = (QuantMatmul(torch.float16, size, 4096, Int8(128), bias=False) for size in (2048, 32768))
     with device.assume(device.current()):  # with a real card's tiles, and not the interpreter's wider ones
         steps = Tuner((SIZES, *products), file).steps()
-    race = steps.index(Step(ops.declared()["quant.int4"]))
+    race = steps.index(Step(ops.declared()["quant.int8"]))
     assert {"quant:gemv", "quant:blocks:16"} == {step.table for step in steps[:race]}
     assert steps[race + 1].name == "FILL" and steps[race + 1].table == "quant:blocks:16"
+
+
+def test_the_choice_of_onednn_is_left_to_the_server_s_start(file):
+    steps = Tuner((SIZES, QuantMatmul(torch.float16, 2048, 2048, Int4(128), bias=False)), file).steps()
+    assert steps and Step(ops.declared()["quant.int4"]) not in steps
 
 
 @pytest.mark.parametrize("model", ops.examples())

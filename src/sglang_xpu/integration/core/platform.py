@@ -62,7 +62,8 @@ def _summary(server_args: Any) -> str:
     served: dict[str, dict[str, None]] = {}  # for each provider, an ordered set of op families
     for name, op in ops.declared().items():
         if op.family in called:
-            default = onednn.NAME if name == "quant.int4" and settings.device_kind() == "xpu" else "triton"
+            is_timed = name == onednn.OP and settings.device_kind() == "xpu"
+            default = "the faster of onednn and triton" if is_timed else "triton"
             provider = "Intel's sgl_kernel" if name in by_wheel else providers.requested_provider(name) or default
             served.setdefault(provider, {})[op.family] = None
     parts = [f"device {settings.device_kind()}", f"LoRA backend {server_args.lora_backend}"]

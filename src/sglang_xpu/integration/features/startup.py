@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from sglang_xpu import device, ops
@@ -10,14 +11,23 @@ from sglang_xpu.integration.core.seam import Seam
 from sglang_xpu.integration.features.attention import sglang_ops
 from sglang_xpu.ops.core import invariance
 from sglang_xpu.ops.core.spec import Specs
-from sglang_xpu.providers import selfcheck, tuned, warm_up
+from sglang_xpu.providers import by_rows, selfcheck, tuned, warm_up
 
 logger = logging.getLogger("sglang_xpu")
 
 FEATURE = Feature("the self-check")
 
 
+def _check(read_specs: Callable[[], Specs], checked: Specs) -> Specs:
+    """Runs the self-check until the specs are those that it has checked. A change of provider can change them."""
+    while checked != (specs := read_specs()):
+        selfcheck.ensure(specs, ops.declared(), functools.partial(sglang_ops.suite, specs))
+        checked = specs
+    return checked
+
+
 def _check_and_warm_up(result: None, runner: Any) -> None:
+    from sglang.srt.model_executor.cuda_graph_config import Backend
     from sglang.srt.runtime_context import get_exec
 
     from sglang_xpu.integration.core import ledger
@@ -30,10 +40,9 @@ def _check_and_warm_up(result: None, runner: Any) -> None:
     layers = Layers(runner.model, runner.model_config, runner.lora_manager)
     if not runner.is_draft_worker:  # a draft keeps the tuned tiles of the target model, whose process it shares
         tuned.apply((layers.model_sizes(),))
-    specs: Specs = ()
-    while specs != (found := layers.specs()):  # a failed check switches provider, which can change the layers' specs
-        specs = found
-        selfcheck.ensure(specs, ops.declared(), functools.partial(sglang_ops.suite, specs))
+    specs = _check(layers.specs, checked=())
+    by_rows.choose(layers.specs, graphs=get_exec().graph.cuda_graph_config.decode.backend != Backend.DISABLED)
+    specs = _check(layers.specs, checked=specs)
     logger.info("sglang-xpu: compiling and loading the kernels...")
     warm_up.load_kernels(specs)
 

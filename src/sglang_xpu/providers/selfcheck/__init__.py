@@ -33,6 +33,19 @@ def ensure(specs: Specs, names: Iterable[str], retiled: Suite = tuple) -> None:
     )
 
 
+def passes(specs: Specs, names: Iterable[str], remedy: str) -> bool:
+    """Returns whether our Triton kernels pass for these ops and layers. A failure warns, but rejects nothing."""
+    with contextlib.closing(Record(functools.partial(offered, specs), specs)) as record:
+        for name in names:
+            if run := providers.runnable(name).get("triton"):
+                found = entries(ops.declared()[name], "triton", run, specs, edges=False)
+                if failure := record.first_failure(entry.trial for entry in found):
+                    record.stop_if_strict(subject := f"the triton implementation of {name}", failure)
+                    record.warn(subject, failure, remedy)
+                    return False
+    return True
+
+
 def _suite(specs: Specs, retiled: Suite) -> Iterator[Entry]:
     yield from offered(specs)
     yield from retiled()

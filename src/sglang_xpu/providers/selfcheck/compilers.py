@@ -33,17 +33,18 @@ def count() -> int:
 def start(specs: Specs, stack: contextlib.ExitStack) -> None:
     """Starts the compilers, on this process's GPU and with this process's tiles. Closing `stack` ends them."""
     claims = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    names, gpu = warm_up.triton_ops(specs), device.module().current_device()
     for _ in range(count()):
         child = stack.enter_context(Child(limit=math.inf, log=Path(os.devnull)))
-        child.send(compile_unclaimed, specs, claims, device.module().current_device(), tiles.adopted())
+        child.send(compile_unclaimed, specs, names, claims, gpu, tiles.adopted())
 
 
-def compile_unclaimed(specs: Specs, claims: Path, gpu: int, tuned_tiles: dict[str, dict[str, Any]]) -> None:
+def compile_unclaimed(specs: Specs, names: list[str], claims: Path, gpu: int, tuned: dict[str, dict[str, Any]]) -> None:
     """Compiles each binding that no other compiler has claimed. A claim is a file in the folder `claims`."""
     device.module().set_device(gpu)
-    tiles.adopt(tuned_tiles)
+    tiles.adopt(tuned)
     device.touch()
-    launches = warm_up.launches(specs)
+    launches = warm_up.launches(specs, names)
     for index, binding in enumerate(dict.fromkeys(launch.binding for launch in launches)):
         try:
             (claims / str(index)).touch(exist_ok=False)

@@ -45,7 +45,7 @@ def _allows_fusing(op: str) -> bool:
 def external_matmuls(body: Any, tokens: int) -> frozenset[str]:
     """Returns the model's quantised matmul ops that another provider than ours computes for this many tokens."""
     ops = {op for module in body.layers.modules() for op in matmul_ops(module)}
-    return frozenset(op for op in ops if providers.choice(op).provider != "triton")
+    return frozenset(op for op in ops if providers.choice(op, tokens).provider != "triton")
 
 
 def listed_layers(body: Any) -> Container[int]:

@@ -73,7 +73,7 @@ class QuantisedLinear(LinearMethodBase):
 def _matmul(x: Tensor, segment: Segment) -> Tensor:
     if segment.codec == PLAIN:
         return F.linear(x, segment.decode(dtype=x.dtype), segment.bias)
-    return serve(op_name(segment.codec))(x, segment)
+    return serve(op_name(segment.codec), x.numel() // x.shape[-1])(x, segment)
 
 
 def read_specs(layers: Layers) -> Iterator[QuantMatmul]:
