@@ -92,7 +92,7 @@ def edges(qtype: str) -> list[Case]:
             for dtype, rows, outputs, columns in (
                 (FP32, 1, 21, 104),
                 (FP16, 20, 48, 144),
-                (BF16, 70, 48, 144),
+                (BF16, 100, 48, 144),
                 (BF16, 20, 21, 104),
                 (FP32, DEQUANTISE_ROWS, 21, 104),
             )
@@ -126,7 +126,7 @@ def checked(qtype: str, spec: QuantMatmul) -> list[Case]:
         [
             (1, outputs, spec.columns),
             (5, outputs, spec.columns),
-            *((rows, outputs, short) for rows in (20, 70, DEQUANTISE_ROWS)),
+            *((rows, outputs, short) for rows in (20, 100, DEQUANTISE_ROWS)),
         ],
         every_code=True,
     )

@@ -70,7 +70,7 @@ def _by_rows(x: Tensor, matmul: Matmul, routes: Tensor, choices: int = 1, scale:
     """Returns the results of unsorted pairs, summed `choices` at a time, and scaled."""
     weight, (rows, inputs), count = matmul.weight, x.shape, routes.numel()
     launch, out = plans.row(weight.codec, matmul.function, choices), x.new_empty((count // choices, matmul.width))
-    grid = count // choices, matmul.tiles_across(launch.constants["OUTPUTS"])
+    grid = matmul.tiles_across(launch.constants["OUTPUTS"]), count // choices
     launch(grid, x, out, *matmul.arguments(), weight.order, inputs, count // rows, routes, weight.experts, scale)
     return out
 
@@ -85,7 +85,7 @@ def _gather(x: Tensor, weight: Segment, pairs: Pairs) -> Tensor:
 
 def _by_blocks(gathered: Tensor, matmul: Matmul, pairs: Pairs, sorted_out: bool = False) -> Tensor:
     """Returns a row of results for each pair, or with `sorted_out` for each row of `gathered`."""
-    launch = plans.blocks(matmul.weight.codec, matmul.width, matmul.function, pairs.block, sorted_out)
+    launch = plans.blocks(matmul.weight.codec, gathered.dtype, matmul.width, matmul.function, pairs.block, sorted_out)
     out = gathered.new_empty((len(gathered) if sorted_out else pairs.routes.numel(), matmul.width))
     grid = matmul.width // launch.constants["OUTPUTS"], len(pairs.aligned[1])
     launch(grid, gathered, out, *matmul.arguments(), *pairs.aligned, pairs.routes.numel())

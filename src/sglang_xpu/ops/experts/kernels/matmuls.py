@@ -92,8 +92,8 @@ def expert_row(
 
     Each row of x serves `pairs_per_x` consecutive pairs. A program owns a row of `out`, and OUTPUTS rows of the weight.
     """
-    row = tl.program_id(0).to(tl.int64)
-    n, real, column = _weight_rows(tl.program_id(1), width, PAIRING, OUTPUTS)
+    row = tl.program_id(1).to(tl.int64)
+    n, real, column = _weight_rows(tl.program_id(0), width, PAIRING, OUTPUTS)
     x += row * CHOICES // pairs_per_x * (columns if order is None else inputs)
     routes += row * CHOICES
     if routing_weights is not None:
@@ -185,16 +185,17 @@ def _block_of_pairs(
     STRIDE: tl.constexpr = 2 if PAIRING == "alternate" else 1
     left, expert = tl.program_id(0) * OUTPUTS, tl.maximum(owner, 0).to(tl.int64)
     steps = (columns + COLUMNS - 1) // COLUMNS
-    # The gate and up are tiles of their own, so the activation is elementwise and moves nothing between lanes.
-    gate, total = tl.zeros((ROWS, OUTPUTS), tl.float32), tl.zeros((ROWS, OUTPUTS), tl.float32)
+    # The gate and up are tiles of their own, so the activation is elementwise and moves nothing between lanes. The
+    # gate waits in the model's dtype, as there are too few registers for it in float32.
+    gate, total = tl.zeros((ROWS, OUTPUTS), x.dtype.element_ty), tl.zeros((ROWS, OUTPUTS), tl.float32)
     for matrix in range(tl.where(owner >= 0, MATRICES, 0)):
-        gate, offset = total, matrix if PAIRING == "alternate" else matrix * width
+        gate, offset = total.to(gate.dtype), matrix if PAIRING == "alternate" else matrix * width
         total = block_matmul(
             x, top, bottom, tensors, bias, expert, offset, width, left, 0, steps, MATRICES * width, columns,
             CODEC, STRIDE, ROWS, OUTPUTS, COLUMNS, SCALE_FIRST,
         )  # fmt: skip
     if MATRICES == 2:
-        total = _activate(gate, total, limit, alpha, FUNCTION)
+        total = _activate(gate.to(tl.float32), total, limit, alpha, FUNCTION)
     elif FUNCTION is not None:
         total = _activate(total, None, limit, alpha, FUNCTION)
     if SORTED_OUT:

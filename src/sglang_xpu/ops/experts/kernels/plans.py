@@ -24,7 +24,7 @@ MOST_WITHOUT_DOT = 8  # without matrix units, the row kernel takes up to this ma
 
 def _tables(kind: str, cuda_row: dict[str, int], *cuda: tuple[int, ...]) -> dict[int, Tiles]:
     """Returns a table for each block size. `cuda_row` is for the row kernel, and each of `cuda` follows TILE_SPACE."""
-    tables = {UNSORTED: Tiles(f"experts:gemv:{kind}", INTEL_ROW, ROW_SPACE, cuda=cuda_row)}
+    tables = {UNSORTED: Tiles(f"experts:gemv:{kind}", INTEL_ROW, ROW_SPACE, dg2=dense.DG2_ROW, cuda=cuda_row)}
     for rows, values in zip(BLOCKS, cuda, strict=True):
         intel = INTEL_TILE | ({} if rows == 16 else {"COLUMNS": 64, "num_warps": 16})
         nvidia = dict(zip(TILE_SPACE, values, strict=True))
@@ -83,8 +83,12 @@ def takes_block_loads(codec: Codec, dtype: torch.dtype, width: int, columns: int
 
 
 @device.planned
-def blocks(codec: Codec, width: int, function: Nonlinearity | None, block_size: int, sorted_out: bool) -> Binding:
-    tiles = dense.fitted_to_blocks(BLOCK_LOADS[block_size].pick(), codec.decoder, block_size, width)
+def blocks(
+    codec: Codec, dtype: torch.dtype, width: int, function: Nonlinearity | None, block_size: int, sorted_out: bool
+) -> Binding:
+    # In float16, the gate and the sums of short groups spill together.
+    crowded = function is not None and dtype == torch.float16 and 0 < codec.group < 128
+    tiles = dense.fitted_to_blocks(BLOCK_LOADS[block_size].pick(), codec.decoder, block_size, width, crowded)
     return matmuls.expert_blocks.bind(SORTED_OUT=sorted_out, **_epilogue(function), **tiles)
 
 

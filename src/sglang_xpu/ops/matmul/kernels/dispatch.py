@@ -49,7 +49,7 @@ def prepare(x: Tensor, weight: Segment, in_parts: bool = False) -> Call:
         programs = rows * cdiv(outputs, launch.constants["OUTPUTS"])
         return Call(launch, programs, (x, out, tensors, order, bias, outputs, columns, inputs, rows), out)
 
-    plan = plans.tile(codec, x.dtype, outputs, columns, plans.height(rows))
+    plan = plans.tile(codec, x.dtype, outputs, columns, rows)
     x, tiles = _ordered(x, weight), cdiv(rows, plan.rows) * plan.tiles_across
     if x.data_ptr() % BASE_ALIGNMENT:
         x = x.clone()

@@ -31,6 +31,7 @@ TILE_SPACE = {
 BLOCK_SPACE = {"OUTPUTS": (16, 32), "COLUMNS": (64, 128, 256), "num_stages": (1, 2)}
 FILL_SPACE = {"FILL": (1, 2, 4, 8)}
 INTEL_ROW = {"OUTPUTS": 4, "SPANS": 64, "num_warps": 4, "warp_size": 16}
+DG2_ROW = {"OUTPUTS": 2}  # its registers are half as wide
 INTEL_TILE = {"OUTPUTS": 64, "COLUMNS": 128, "num_warps": 8, "num_stages": 2, "grf_mode": "256"}
 INTEL_BLOCKS = {"OUTPUTS": 16, "COLUMNS": 128, "num_stages": 1, "grf_mode": "256"}
 
@@ -48,7 +49,7 @@ def _tile_tables(kind: str, *cuda: tuple[int, int, int]) -> dict[int, Tiles]:
     return tables
 
 
-ROW = Tiles("quant:gemv", INTEL_ROW, ROW_SPACE, cuda={"OUTPUTS": 8, "SPANS": 128})
+ROW = Tiles("quant:gemv", INTEL_ROW, ROW_SPACE, dg2=DG2_ROW, cuda={"OUTPUTS": 8, "SPANS": 128})
 OF_NIBBLES = _tile_tables("nibbles", (128, 256, 2), (128, 128, 2), (128, 128, 2))
 OF_BYTES = _tile_tables("bytes", (64, 256, 3), (128, 256, 2), (128, 256, 2))
 BLOCKS = {
@@ -87,13 +88,17 @@ def takes_block_loads(decoder: Decoder, dtype: torch.dtype, outputs: int, column
     )
 
 
-def fitted_to_blocks(tiles: dict[str, Any], decoder: Decoder, rows: int, outputs: int) -> dict[str, Any]:
+def fitted_to_blocks(
+    tiles: dict[str, Any], decoder: Decoder, rows: int, outputs: int, crowded: bool = False
+) -> dict[str, Any]:
     """Returns `block_matmul`'s constexprs and options, given a table's row.
 
     A zero point or a minimum would double a tall tile's dots. So that tile takes two warps, and scales its weights.
+    So does a `crowded` one, whose kernel has no registers for each group's sums.
     """
-    scale_first = rows >= 64 and (decoder.zero is not None or decoder.minimum is not None)
-    columns = tiles["COLUMNS"] if rows < 64 else min(tiles["COLUMNS"], 4 * (decoder.group or tiles["COLUMNS"]))
+    scale_first = rows >= 64 and (crowded or decoder.zero is not None or decoder.minimum is not None)
+    # A tall tile has registers for the scales of only a few groups.
+    columns = min(tiles["COLUMNS"], 2 * decoder.group) if rows >= 64 and decoder.group else tiles["COLUMNS"]
     width = INTEL_LANES if scale_first else tiles["OUTPUTS"]
     if device.runs_interpreted():  # It takes as long over a narrow tile as over a wide one.
         width = 256
@@ -149,14 +154,20 @@ def row(codec: Codec) -> Binding:
     return linear_row.bind(CODEC=codec.decoder, **ROW.pick())
 
 
-def height(rows: int) -> int:
-    """Returns the height of tile that suits this many rows of x."""
-    return 16 if rows <= 16 else 32 if rows <= 32 else 64
+def tile(codec: Codec, dtype: torch.dtype, outputs: int, columns: int, rows: int) -> TilePlan:
+    """Returns the plan for this many rows of x."""
+    plan = _tile(codec, dtype, outputs, columns, 16 if rows <= 16 else 32 if rows <= 32 else 64)
+    if plan.rows == 64 and plan.launch.constants["BLOCK_LOADS"]:
+        # Intel's matrix units take as long over padding as over rows, and they idle if there are too few programs.
+        # Lower tiles decode each weight more often, which costs more than the padding if the groups are short.
+        much_padding = rows < 256 and cdiv(rows, 32) % 2 == 1 and not 0 < codec.group < 64
+        if much_padding or (rows <= 64 and plan.tiles_across < plan.full):
+            return _tile(codec, dtype, outputs, columns, 32)
+    return plan
 
 
 @device.planned
-def tile(codec: Codec, dtype: torch.dtype, outputs: int, columns: int, rows: int) -> TilePlan:
-    """Returns the plan for tiles of `rows` rows."""
+def _tile(codec: Codec, dtype: torch.dtype, outputs: int, columns: int, rows: int) -> TilePlan:
     rows, most_splits = (32, 1) if invariance.wanted() else (rows, min(cdiv(columns, SHORTEST_SPLIT), MOST_SPLITS))
     decoder = codec.decoder
     if takes_block_loads(decoder, dtype, outputs, columns):

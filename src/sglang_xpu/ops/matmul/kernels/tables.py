@@ -11,6 +11,15 @@ def plane_width(columns: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_within_word(table: tl.tensor, at: tl.tensor) -> tl.tensor:
+    """Returns table[at] from the 32-bit word that holds it. Intel's compiler waits for each narrower load in turn."""
+    BITS: tl.constexpr = table.dtype.element_ty.primitive_bitwidth
+    word = tl.load(table.to(tl.pointer_type(tl.int32)) + (at >> (2 if BITS == 8 else 1)))
+    bits = word >> (at & 32 // BITS - 1) * BITS
+    return bits.to(tl.int8 if BITS == 8 else tl.int16).to(table.dtype.element_ty, bitcast=True)
+
+
+@triton.jit
 def _load_entry(
     table: tl.tensor,
     expert: tl.tensor,
@@ -21,17 +30,20 @@ def _load_entry(
     columns: tl.tensor,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
+    BITS: tl.constexpr = table.dtype.element_ty.primitive_bitwidth
     if SPAN == 0:
-        places = table + expert * outputs + n
+        table, at = table + expert * outputs, n
     else:
         # Intel's compiler makes a branch of a signed division, and moves no load across it.
         group = (tl.cast(column, tl.uint32) // SPAN).to(tl.int32)
-        places = table + expert * outputs * ((columns + SPAN - 1) // SPAN) + (group * outputs + n)
-    if mask is None:
-        entry = tl.load(places)
-    else:
-        places, mask = tl.broadcast(places, mask)
+        table, at = table + expert * outputs * ((columns + SPAN - 1) // SPAN), group * outputs + n
+    if mask is not None:
+        places, mask = tl.broadcast(table + at, mask)
         entry = tl.load(places, mask, 0)
+    elif SPAN != 0 and BITS < 32:
+        entry = _load_within_word(table, at)
+    else:
+        entry = tl.load(table + at)
     return entry
 
 
@@ -46,7 +58,10 @@ def load_entries(
     columns: tl.tensor,
     CODEC: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Returns each table's entries for the rows `n` at `column`. The compiler drops the loads that go unused."""
+    """Returns each table's entries for the rows `n` at `column`. The compiler drops the loads that go unused.
+
+    Without a mask, `outputs` must be a multiple of 4.
+    """
     PLANES: tl.constexpr = len(CODEC.planes)
     TABLES: tl.constexpr = len(CODEC.spans)
     entries: tl.tuple = ()
