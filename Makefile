@@ -42,6 +42,8 @@ intel: $(READY)
 	$(BIN)/python -m pytest tests/intel
 	$(BIN)/python -m tools.intel
 	$(BIN)/python -m tools.intel.execute
+	$(BIN)/python -m tools.cost.gate
+	$(BIN)/python -m tools.cost.record --check
 
 $(READY): Makefile pyproject.toml src/sglang_xpu/cli/setup.py src/sglang_xpu/cli/_torch.py
 	$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("Python 3.11 to 3.13 is needed: make PYTHON=python3.12")'

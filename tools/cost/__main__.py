@@ -65,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         results = [
             (suite, {name: suite.judged(costs[name]) for name in suite.workloads if name in costs})
             for suite in SUITES.values()
-            if costs.keys() & suite.workloads
+            if suite.goal and costs.keys() & suite.workloads
         ]
         if results:
             print(f"\n{report.goals(results)}\n")

@@ -1,8 +1,8 @@
 """Holds the model against published timings, and fails if one of them beats its floor.
 
 The timings are of plain 16-bit matmuls on a Data Center GPU Max 1100, from Intel's Triton repository. They date from
-February 2025, as does the Triton 3.3 that compiles these kernels. The kernels here have the same loads, but their
-tiles are our guess at what the autotuner chose.
+February 2025, so their Triton is close to the 3.3 that compiles these kernels. The kernels here have the same loads,
+but their tiles are our guess at what the autotuner chose.
 """
 
 import argparse

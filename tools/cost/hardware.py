@@ -23,7 +23,8 @@ DPAS_CYCLES = {"bmg": 16, "pvc": 8}
 # pipe takes four cycles for them.
 PIPE_LANES, MATH_CYCLES = 16, 4
 
-# The cycles until a result is ready. These are the figures of IGC's scheduler, in the same file and its header.
+# The cycles until a result is ready. These are the figures of IGC's scheduler, in the same file and its header. That of
+# DPAS differs by platform there, from 28 to 46.
 LATENCY = {"alu": 10, "math": 21, "dpas": 33, "shared": 28, "l1": 45, "barrier": 30}
 LATENCY |= {"l2": 250, "memory": 700}  # ASSUMED
 # ASSUMED. A buffer is read from memory, rather than from the L2 cache, if it is larger than this and a launch's

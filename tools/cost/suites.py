@@ -1,4 +1,4 @@
-"""Groups the workloads into the rows of the manual's table. Each row has a goal for the B580."""
+"""Groups the workloads into the rows of the manual's table. Most rows have a goal for the B580."""
 
 import itertools
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from tools.cost.workloads import FORMATS
 @dataclass(frozen=True)
 class Suite:
     title: str
-    goal: tuple[float, float]  # the most that the floor and the likely time should be, as multiples of the limit
+    goal: tuple[float, float] | None  # the most for the floor and for the likely time, as multiples of the limit
     workloads: tuple[str, ...]
     # If this is given, only that kernel counts, and its limit is that of the bytes and matmuls that it does itself.
     kernel: str = ""
@@ -30,6 +30,7 @@ def _names(*parts: str | Iterable[object]) -> tuple[str, ...]:
 _SMALL_HEADS, _LARGE_HEADS = ("llama-1b", "llama-8b"), ("qwen-4b", "qwen-27b")
 _HEADS = *_SMALL_HEADS, *_LARGE_HEADS
 _BATCHES = "1x1024", "1x32768", "16x1024"
+_GDN = _names("gdn.qwen-4b", [512, 4096])
 
 # Llama-3.1-8B's gate and up projection is timed in every format. Its smallest and its deepest layer are timed in int4.
 _GATE_UP, _OTHER_LAYERS = "28672x4096", ("4096x4096", "4096x14336")
@@ -55,12 +56,17 @@ SUITES = {
         _names("decode", _HEADS, _BATCHES) + _names("decode.llama-8b", ["4x4096", "16x32768"]),
     ),
     "verify": Suite("Verifying four drafts", (1.2, 1.5), _names("verify", _HEADS, _BATCHES)),
-    "decode-fp8": Suite("Decode attention, fp8 KV cache", (1.3, 2), _names("decode-fp8", _HEADS[:3], _BATCHES)),
+    "decode-fp8": Suite("Decode attention, fp8 KV cache", (1.3, 2), _names("decode-fp8", _HEADS, _BATCHES)),
     "prefill": Suite("Prefill attention, heads of 64 and 128", (1.25, 2.5), _prefills(_SMALL_HEADS)),
-    "prefill-256": Suite("Prefill attention, heads of 256", (2, 4), _prefills(_LARGE_HEADS[:1])),
-    "gdn-scan": Suite("`gdn_scan` alone", (1.3, 2.5), _names("gdn.qwen-4b", [512, 4096]), kernel="gdn_scan"),
+    "prefill-256": Suite("Prefill attention, heads of 256", (2, 4), _prefills(_LARGE_HEADS)),
+    "gdn": Suite("Gated delta prefill", None, _GDN),
+    "gdn-scan": Suite("`gdn_scan` alone", (1.3, 2.5), _GDN, kernel="gdn_scan"),
     "dense-small": Suite("Dense matmul, 1 to 16 rows", (1.1, 1.3), _dense([1, 4, 16])),
-    "dense-large": Suite("Dense matmul, 17 to 4,096 rows", (1.25, 1.7), _dense([32, 64, 256, 4096])),
+    "dense-large": Suite(
+        "Dense matmul, 17 to 4,096 rows",
+        (1.25, 1.7),
+        _dense([32, 64, 256, 4096]) + _names("dense.int4", _GATE_UP, [17, 128, 1024]),
+    ),
     "experts-small": Suite("Experts, 1 to 32 tokens", (1.2, 1.5), _experts([1, 4, 32])),
     "experts-large": Suite("Experts, 2,048 tokens", (1.5, 2.5), _experts([2048])),
 }

@@ -1,6 +1,6 @@
 """Adds up one decode step of a whole model, for one request with 1,024 tokens of context, in a graph.
 
-The weights are as `--quantization int4` leaves them. Each matmul, attention layer and gated delta layer is modelled as
+The weights are in int4, and the head is in 8 bits. Each matmul, attention layer and gated delta layer is modelled as
 its op runs alone, with our kernels. The kernels that touch only a token's activations (norms, rope, activations,
 routing and sampling) are counted as separate launches, and cost only the gap between two launches.
 """

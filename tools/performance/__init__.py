@@ -16,6 +16,7 @@ from tools.performance import (
     lora,
     marks,
     memory,
+    modelled,
     models,
     moe,
     ops,
@@ -29,7 +30,7 @@ from tools.performance import (
 ROOT = Path(__file__).parents[2]
 TOPICS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (tokens, attention, quant, lora, moe, gdn, sampling, a_series, diffusion, ops, start)
+    for module in (tokens, attention, quant, lora, moe, gdn, sampling, a_series, diffusion, ops, start, modelled)
 }
 
 

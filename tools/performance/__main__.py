@@ -12,7 +12,7 @@ if topics is None:
     for path, content in pages().items():
         path.write_text(content)
 else:
-    print("No figure is from an Intel GPU. They are from an NVIDIA H100, unless a topic names an H200.")
+    print("No figure was measured on an Intel GPU. They are from an NVIDIA H100, unless a topic says otherwise.")
     print("docs/performance.md gives the rest of the method.")
     for topic in topics or TOPICS:
         print(f"\n{details(topic)}")

@@ -4,12 +4,12 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from sglang_xpu import device, ops
-from sglang_xpu.bench import spread
+from sglang_xpu.bench import modelled, spread
 from sglang_xpu.bench.limits import Limits
 from sglang_xpu.bench.tables import OURS, TORCH
 from sglang_xpu.errors import brief
@@ -30,6 +30,7 @@ class Row:
     graph: dict[str, float] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)  # by implementation, why it has no time
     spread: dict[str, dict[str, float]] = field(default_factory=lambda: {"eager": {}, "graph": {}})  # see `spread.of`
+    modelled: dict[str, float] = field(default_factory=dict)  # not measured: see `modelled.times`
 
     def record(self, mode: str, name: str, seconds: Sequence[float]) -> None:
         getattr(self, mode)[name], self.spread[mode][name] = statistics.median(seconds) * 1e6, spread.of(seconds)
@@ -48,7 +49,8 @@ def measure(models: Sequence[Specs], limits: Limits, graphs: bool, deadline: flo
     for op, case in filter(None, itertools.chain.from_iterable(groups)):
         if deadline is not None and time.monotonic() > deadline:
             return
-        yield compare(op, case.name, inputs.copies(op, case), limits, graphs)
+        row = compare(op, case.name, inputs.copies(op, case), limits, graphs)
+        yield replace(row, modelled=modelled.times(op.name, case.name))
 
 
 def compare(

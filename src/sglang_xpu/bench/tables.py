@@ -7,6 +7,10 @@ from sglang_xpu.bench import spread
 
 NO_LORA = "none"  # the backend's name in a row without LoRA
 OURS, TORCH = "ours", "torch"  # names of implementations. Any other in a row is one of SGLang's kernels.
+MODELLED_NOTE = (
+    "The modelled times were not measured. They go from our cost model's floor to its likely time, and leave out "
+    "launching, so compare them with the times from --graphs."
+)
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -31,7 +35,13 @@ def kernels(rows: Sequence[dict[str, Any]]) -> str:
 
     failures = [f"\n{r['op']} [{r['case']}] failed in {who}: {why}" for r in rows for who, why in r["failed"].items()]
     head = ["op", "case", "ours", "torch", "SGLang", "SGLang's fastest eager kernel", "hardware's limit"]
-    return "\n".join([table(head, map(line, rows)), *failures])
+    lines, notes = list(map(line, rows)), []
+    if any(row.get("modelled") for row in rows):
+        head.insert(3, "ours, modelled")
+        for cells, row in zip(lines, rows, strict=True):
+            cells.insert(3, "{floor:.1f} to {likely:.1f}".format(**row["modelled"]) if row.get("modelled") else "")
+        notes.append(f"\n{MODELLED_NOTE}")
+    return "\n".join([table(head, lines), *notes, *failures])
 
 
 def costs(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,15 +1,17 @@
 """`bench`'s options and report, with made-up times. The simulator cannot time anything."""
 
+import dataclasses
 import json
 import re
 import time
 
 import pytest
 
-from sglang_xpu import ops
-from sglang_xpu.bench import kernels, serving, tokens
+from sglang_xpu import device, ops
+from sglang_xpu.bench import kernels, modelled, serving, tables, tokens
 from sglang_xpu.bench.limits import Limits
 from sglang_xpu.cli import _measuring, bench, main
+from sglang_xpu.ops.core import tiles
 
 
 @pytest.fixture
@@ -64,3 +66,39 @@ def test_an_engine_that_stops_ends_the_table_of_tokens_and_loses_no_row(measured
     assert [len(json.loads(output)[table]) for table in ("serving", "tokens")] == [1, 1] and "ends there" in progress
     assert main(["bench", "--serve"]) == 0
     assert re.search(r"\| 2,000 .*\| 25% ", capfd.readouterr().out)
+
+
+def card(name, cores):
+    return device.assume(dataclasses.replace(device.FAMILIES["bmg"], name=f"Intel(R) Arc(TM) {name}", cores=cores))
+
+
+def report(capfd, *flags):
+    assert main(["bench", *flags]) == 0
+    return capfd.readouterr().out
+
+
+@pytest.mark.parametrize(("name", "cores", "key"), [("B580 Graphics", 20, "B580"), ("Pro B70 Graphics", 32, "B70")])
+def test_a_modelled_card_gets_its_own_modelled_times_with_a_label(measured, capfd, name, cores, key):
+    shipped = {(row["op"], row["case"]): row["times"][key] for row in json.loads(modelled.FILE.read_bytes())["cases"]}
+    with card(name, cores):
+        rows, text = json.loads(report(capfd, "--json"))["ops"], report(capfd)
+    shown = {(row["op"], row["case"]): list(row["modelled"].values()) for row in rows if row["modelled"]}
+    assert shown and shown.items() <= shipped.items()
+    floor, likely = next(iter(shown.values()))
+    assert "| ours, modelled " in text and f"| {floor:.1f} to {likely:.1f} " in text and "were not measured" in text
+
+
+@pytest.mark.parametrize(("name", "cores"), [("Pro B60 Graphics", 20), ("B570 Graphics", 18), ("Pro B70 Graphics", 16)])
+def test_another_card_gets_no_modelled_times(measured, capfd, name, cores):
+    with card(name, cores):
+        assert "modelled" not in report(capfd)
+
+
+def test_tuned_tiles_get_no_modelled_times(measured, capfd):
+    with card("B580 Graphics", 20), tiles.trying({"activation": {"num_warps": 2}}):
+        assert "modelled" not in report(capfd)
+
+
+def test_a_stored_row_without_modelled_times_still_prints():
+    row = {"op": "rope", "case": "short", "floor": 1.0, "eager": {"ours": 4.0}, "graph": {}, "failed": {}}
+    assert "| rope | short | 4.0 " in tables.kernels([row])
