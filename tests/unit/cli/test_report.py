@@ -154,6 +154,7 @@ def planted(value, secret):
 
 GPU = device.FAMILIES["bmg"].as_json() | {"name": "Intel(R) Arc(TM) Pro B50 Graphics", "driver": "1.15.39122+14"}
 ROW = kernels.Row("rope", "bfloat16 tokens=8", 1.5, eager={kernels.OURS: 2.0}, failed={"torch": "it hung: no answer"})
+ROW.modelled.update(floor=1.6, likely=1.8)
 BENCH = {"format": 1, "device": GPU, "model": "Llama-3.1-8B", "ops": [dataclasses.asdict(ROW)]}
 BENCH |= dataclasses.asdict(Limits(4e11, 1e14))
 VERSIONS = {"torch": "2.14.1+xpu", "triton": "3.8.0+git1e2d42a0 (triton-xpu) and 3.8.1 (triton)", "sglang": None}

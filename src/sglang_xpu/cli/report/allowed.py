@@ -130,7 +130,14 @@ BENCH = _fields(
     flops_per_second=NUMBER,
     ops=_list_of(
         _fields(
-            op=NAME, case=NAME, floor=NUMBER, eager=_TIMES, graph=_TIMES, failed=_by_name(TEXT), spread=_by_name(_TIMES)
+            op=NAME,
+            case=NAME,
+            floor=NUMBER,
+            eager=_TIMES,
+            graph=_TIMES,
+            failed=_by_name(TEXT),
+            spread=_by_name(_TIMES),
+            modelled=_fields(floor=NUMBER, likely=NUMBER),
         )
     ),
 )
