@@ -46,11 +46,13 @@ class Codec(ABC):
     name: ClassVar[str]
     bits: ClassVar[int]  # of one code
     widens: ClassVar[tuple[str, ...]] = ()  # the names of other formats whose weights `adopt` converts exactly
+    pads: ClassVar[bool] = True  # whether `blank` works, which an `ordered` weight needs
 
     group: int = 0  # the number of columns that share a scale; 0 means per-channel
     zeros: bool = False  # whether the weight has zero points
     ordered: bool = False  # whether the weight has an `order` for its columns, as with GPTQ's act-order
     scale_dtype: torch.dtype | None = None  # for a format whose scales may have any dtype; None means the model's
+    block: int = 0  # for a format with two levels of scale: the number of columns that share one of the upper level
 
     def __str__(self) -> str:
         options = ["zeros"] if self.zeros else []
@@ -58,6 +60,8 @@ class Codec(ABC):
             options.append("order")
         if self.scale_dtype:
             options.append(str(self.scale_dtype).removeprefix("torch."))
+        if self.block != type(self).block:
+            options.append(f"block{self.block}")
         return "+".join([f"{self.name}/{self.group}" if self.group else self.name, *options])
 
     @abstractmethod
@@ -102,6 +106,13 @@ class Codec(ABC):
         """Returns the device memory that the parts of a weight of [(experts,) outputs, columns] take."""
         storages = (part.storage(shape) for part in self.parts(dtype).values())
         return sum(math.prod(size) * stored.itemsize for size, stored in storages)
+
+    def cancelling(self, parts: Parts) -> Tensor | None:
+        """Returns, for each group, the size of the terms that may cancel in a weight, or None if no terms do.
+
+        A kernel may multiply by the unsigned codes, and take a zero point's or a minimum's share from the float32 sum.
+        """
+        return None
 
     def with_scales_in(self, dtype: torch.dtype) -> Self:
         """Returns the codec for a checkpoint whose scales have this dtype. Most formats fix that dtype themselves."""

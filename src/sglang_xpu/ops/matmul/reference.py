@@ -32,11 +32,8 @@ def _decoded(weight: Segment, dtype: torch.dtype) -> Estimate:
     error = rounding_error(numbers, dtype)
     if dtype == torch.bfloat16:
         error = error.maximum(rounding_error(numbers, torch.float16))
-    if weight.codec.name in ("int4", "int8"):
-        # A kernel may multiply by the unsigned codes, and take the zero point's share from the float32 sum.
-        offset = 2 ** (weight.codec.bits + 1)
-        scales = weight.read()["scales"].repeat_interleave(weight.codec.group or weight.columns, -1)
-        error += scales[..., : weight.columns].float().abs() * offset * 2**-22
+    if (terms := weight.codec.cancelling(weight.read())) is not None:
+        error += terms.repeat_interleave(weight.codec.group or weight.columns, -1)[..., : weight.columns] * 2**-22
     return Estimate(numbers, error.square_())
 
 

@@ -1,4 +1,4 @@
-"""The quantised formats. Each public module here defines one `Codec`, and `CODECS` finds it without a list."""
+"""The quantised formats. Each public module here defines a `Codec`, or a few alike, and `CODECS` finds them."""
 
 import importlib
 
@@ -6,11 +6,10 @@ from sglang_xpu import discovery
 from sglang_xpu.weights.codec import Codec
 
 
-def _defined_in(module: str) -> type[Codec]:
+def _defined_in(module: str) -> list[type[Codec]]:
     members = vars(importlib.import_module(module)).values()
     classes = (member for member in members if isinstance(member, type) and member.__module__ == module)
-    (codec,) = (each for each in classes if issubclass(each, Codec))
-    return codec
+    return [each for each in classes if issubclass(each, Codec) and "name" in vars(each)]
 
 
-CODECS = {codec.name: codec for codec in map(_defined_in, discovery.submodules(__name__))}
+CODECS = {codec.name: codec for module in discovery.submodules(__name__) for codec in _defined_in(module)}

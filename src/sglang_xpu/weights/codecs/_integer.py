@@ -41,6 +41,9 @@ class IntegerCodec(Codec):
     def _zero_points(self, parts: Parts) -> Tensor:
         return parts["zeros"] if "zeros" in parts else torch.full_like(parts["scales"], self.middle, dtype=torch.int8)
 
+    def cancelling(self, parts: Parts) -> Tensor:
+        return parts["scales"].float().abs() * 2 ** (self.bits + 1)
+
     def with_scales_in(self, dtype: torch.dtype) -> Self:
         return dataclasses.replace(self, scale_dtype=dtype)
 

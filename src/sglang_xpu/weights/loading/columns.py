@@ -57,7 +57,7 @@ def arrange(matrix: Matrix, inputs: slice, codec: Codec, columns: int) -> Arrang
             raise misfit
         return picked
 
-    adopted = dataclasses.replace(codec, group=matrix.codec.group).parts(torch.float32)
+    adopted = dataclasses.replace(codec, group=matrix.codec.group, block=matrix.codec.block).parts(torch.float32)
     picks = {name: pick(part, adopted[name].span) for name, part in codec.parts(torch.float32).items()}
     order = targets.new_full((columns,), -1)
     order[targets] = sources

@@ -11,6 +11,7 @@ import torch
 
 from sglang_xpu.weights.codec import GROUPS, Codec
 from sglang_xpu.weights.codecs.plain import PLAIN
+from sglang_xpu.weights.refusal import Refusal
 from sglang_xpu.weights.stored import Scheme
 
 # The size of the groups that we pad, and the least that we round in. Smaller ones would have too many scales.
@@ -53,6 +54,11 @@ def common(schemes: Iterable[Scheme | None], shard: Shard) -> Placement:
     schemes, unquantised = list(schemes), Placement(PLAIN, shard.inputs)
     codecs = {scheme.codec if scheme else PLAIN for scheme in schemes}
     codec = covering(codecs, shard.dtype)
+    if codec and not codec.pads and shard.inputs % min(GROUPS):
+        raise Refusal(
+            f"a layer in {codec.name} has {shard.inputs} inputs on each card, and needs a multiple of {min(GROUPS)}. "
+            "Use a smaller --tp-size."
+        )
     if codec is None or codec == PLAIN or shard.inputs % 8:  # the kernels need a multiple of 8 columns
         return unquantised
     if not any(scheme and scheme.packing for scheme in schemes):  # rounded at load, in any groups that fit the shard
@@ -74,6 +80,7 @@ def covering(codecs: Iterable[Codec], dtype: torch.dtype) -> Codec | None:
         zeros=any(codec.zeros for codec in codecs),
         ordered=any(codec.ordered for codec in codecs),
         scale_dtype=None,
+        block=math.gcd(*(codec.block for codec in codecs)),
     )
     scales = (codec.parts(dtype).get("scales") for codec in codecs)
     needed = [part.dtype for part in scales if part and part.dtype.is_floating_point]
@@ -93,6 +100,7 @@ def _fit_groups(codec: Codec, group: int, shard: Shard) -> Placement:
     if not group or inputs == shard.total_inputs:
         return Placement(_regrouped(codec, group and math.gcd(group, max(GROUPS)), ordered), inputs)
     if not ordered and inputs % min(GROUPS) == 0:
+        codec = dataclasses.replace(codec, block=codec.block and math.gcd(codec.block, inputs))
         return Placement(_regrouped(codec, math.gcd(group, max(GROUPS), inputs), False), inputs)
     # The shard holds only part of some groups: any with act-order, and otherwise its first and last. Each part is
     # padded to a multiple of `unit`, which only an `ordered` codec can describe.
