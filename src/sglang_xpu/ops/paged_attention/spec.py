@@ -48,6 +48,7 @@ EXAMPLES = {
     QWEN3_MOE: [_Paged(BF16, 32, 4, 128, 128)],
     QWEN3_5: [_Paged(BF16, 16, 4, 256, 256)],
     "Llama-3.1-8B with EAGLE and an fp8 cache": [_Paged(BF16, 32, 8, 128, 128, cache_dtype=E4M3, drafts=4)],
+    "Qwen3.5-4B with an fp8 cache": [_Paged(BF16, 16, 4, 256, 256, cache_dtype=E4M3)],
     "Llama-3.1-8B with pages of 1": [PagedAttention(BF16, 32, 8, 128, 128, drafts=4)],
     "gpt-oss-20b": [_Paged(BF16, 64, 8, 64, 64, mapped=True, window=128, sinks=BF16)],
     "Gemma-2-9B": [_Paged(BF16, 16, 8, 256, 256, window=4096, cap=50.0)],

@@ -161,7 +161,7 @@ def paged_attention(
         if LOAD != "gather":  # each tile's slot is looked up a step ahead
             next_slot = slots_of(table, mapping, tl.maximum(begin, low))
         keys += kv_head * SIZE
-        values += kv_head * VALUE_SIZE
+        values += kv_head * (SIZE if LATENT else VALUE_SIZE)
     if k is not None:
         k += first * k_stride + kv_head * SIZE
         v += first * v_stride + kv_head * VALUE_SIZE

@@ -185,7 +185,8 @@ def attention(layer: PagedAttention, queries: int, page_size: int) -> Plan:
         HEADS=heads,
         TOKENS=tokens,
         PACKED=packed,
-        UNMASKED_LOOP=here.matrix_units and not (queries or layer.reach or layer.invariant),
+        # Beside the conversion of fp8 keys the masks cost little, and a second loop would spill.
+        UNMASKED_LOOP=here.matrix_units and not (queries or layer.reach or layer.invariant or load == "pairs"),
         NEW_KEYS=min(tiles["KEYS"], 16) if queries else tiles["KEYS"],
         PIECES=cdiv(min(value_columns, layer.value_size), tiles["PIECE"]),
         **tiles,
