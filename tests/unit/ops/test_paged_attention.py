@@ -12,8 +12,8 @@ from sglang_xpu.ops.core import launch
 from sglang_xpu.ops.core.cases import Maker
 from sglang_xpu.ops.core.compare import compare
 from sglang_xpu.ops.core.comparison import TOLERANCE, distance
-from sglang_xpu.ops.paged_attention import cases, reference, sdpa
-from sglang_xpu.ops.paged_attention.kernels import dispatch
+from sglang_xpu.ops.paged_attention import cases, reference
+from sglang_xpu.ops.paged_attention.kernels import dispatch, sdpa
 from sglang_xpu.ops.paged_attention.layout import Batch, Cache
 from sglang_xpu.ops.paged_attention.spec import E4M3, E5M2, PagedAttention
 from tests.harness import ON_GPU

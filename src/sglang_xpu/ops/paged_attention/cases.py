@@ -14,7 +14,8 @@ from sglang_xpu.ops.core.cases import Case, Cases, Maker, Work
 from sglang_xpu.ops.core.comparison import TOLERANCE, usual_bounds
 from sglang_xpu.ops.core.spec import BF16, FP16, FP32
 from sglang_xpu.ops.core.tiles import cdiv, next_power_of_2
-from sglang_xpu.ops.paged_attention import reference, sdpa
+from sglang_xpu.ops.paged_attention import reference
+from sglang_xpu.ops.paged_attention.kernels import sdpa
 from sglang_xpu.ops.paged_attention.layout import Batch, Cache, Mask
 from sglang_xpu.ops.paged_attention.spec import E4M3, E5M2, PagedAttention
 

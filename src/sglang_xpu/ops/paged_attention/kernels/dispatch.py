@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from sglang_xpu.ops.kv_cache import kernels as kv_cache
-from sglang_xpu.ops.paged_attention import sdpa
-from sglang_xpu.ops.paged_attention.kernels import plans
+from sglang_xpu.ops.paged_attention.kernels import plans, sdpa
 from sglang_xpu.ops.paged_attention.kernels.attend import TRAILER
 from sglang_xpu.ops.paged_attention.layout import Batch, Cache, Mask
 from sglang_xpu.ops.paged_attention.spec import PagedAttention
