@@ -138,6 +138,13 @@ FAULTS = [
          "gdn.prefill"),
     ),
     *in_file(
+        "embedding/kernels.py",
+        ("the last token of the vocabulary is masked", "(n < outputs)", "(n < outputs - 1)", "embedding"),
+        ("the last column is masked", "column < columns", "column < columns - 1", "embedding"),
+        ("the row's scale is left out", "values = finish(", "finish(", "embedding"),
+        ("the order is ignored", "if order is not None:", "if False:", "embedding, act-order"),
+    ),
+    *in_file(
         "kv_cache/kernels.py",
         ("padding is written to slot 0", "tl.load(slots + token, token < tokens, -1)",
          "tl.where(token < tokens, tl.maximum(tl.load(slots + token, token < tokens, 0), 0), -1)", "kv_cache"),

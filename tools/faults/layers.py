@@ -10,6 +10,7 @@ from sglang_xpu.ops.attention.spec import Attention
 from sglang_xpu.ops.conv.spec import Convolution
 from sglang_xpu.ops.core.spec import BF16, FP16, FP32
 from sglang_xpu.ops.dit.spec import DitBlock
+from sglang_xpu.ops.embedding.spec import QuantEmbedding
 from sglang_xpu.ops.expert_lora.spec import ExpertLora
 from sglang_xpu.ops.experts.layout import Nonlinearity
 from sglang_xpu.ops.experts.spec import ExpertLayer
@@ -103,6 +104,8 @@ LAYERS = {
     "rope": ("rope", Rope(BF16, (32, 8), 64, (3072, 3072), True, FP32, 64)),
     "mrope": ("mrope", MultimodalRope(BF16, (16, 2), 128, (2560, 2560), True, FP32, (16, 24, 24), False)),
     "qk_norm_rope": ("qk_norm_rope", NormedRope(BF16, (16, 8), 128, (4096, 4096), True, FP32, 128)),
+    "embedding": ("embedding", QuantEmbedding(BF16, 49152, 576, Int8())),
+    "embedding, act-order": ("embedding", QuantEmbedding(BF16, 49152, 2048, ACT_ORDER)),
     "kv_cache": ("kv_cache", KvStore(BF16, 512)),
     "lora.linear": ("lora.linear", LoraLinear(BF16, 896, (896, 128, 128), 16)),
     "lora.linear in float16": ("lora.linear", LoraLinear(FP16, 896, (896, 128, 128), 16)),
