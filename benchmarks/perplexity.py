@@ -14,8 +14,9 @@ import transformers
 from auto_round import AutoRound
 
 from benchmarks import _results
-from sglang_xpu.cli.demo.rounding import round_weights
+from sglang_xpu.cli.demo.rounding import round_layer, round_weights
 from sglang_xpu.cli.demo.tour import MODEL
+from sglang_xpu.weights.readers import rounding
 
 WINDOWS, LENGTH = 8, 512
 
@@ -36,14 +37,20 @@ def ours(code):
     return net
 
 
+def head_alone(scheme):
+    """Rounds only the head. This model ties it to the embedding, which therefore changes too."""
+    round_layer((net := load()).lm_head, scheme, torch.bfloat16)
+    return net
+
+
 def auto_round(tokenizer):
     """Quantises without calibration data, at our group sizes: 64 where a layer's 576 inputs do not divide by 128."""
     net = load()
     wide = {name: {"group_size": 128} for name, _ in net.named_modules() if name.endswith("down_proj")}
-    rounding = {"scheme": "W4A16", "group_size": 64, "sym": True, "layer_config": wide}
-    rounding |= {"iters": 0, "disable_opt_rtn": True}
+    scheme = {"scheme": "W4A16", "group_size": 64, "sym": True, "layer_config": wide}
+    scheme |= {"iters": 0, "disable_opt_rtn": True}
     on_cpu = {"device_map": "cpu", "amp": False, "low_cpu_mem_usage": False, "enable_torch_compile": False}
-    return AutoRound(net, tokenizer=tokenizer, **rounding, **on_cpu).quantize()[0].float()
+    return AutoRound(net, tokenizer=tokenizer, **scheme, **on_cpu).quantize()[0].float()
 
 
 @torch.no_grad()
@@ -58,6 +65,8 @@ def main():
     found |= {"python": platform.python_version(), "text": hashlib.sha256(text.numpy()).hexdigest()[:12]}
     found["losses"] = {
         "bfloat16": losses(load(), text),
+        "head": losses(head_alone(rounding.HEAD), text),
+        "head in fp8": losses(head_alone(rounding.plan("fp8").default), text),
         "fp8": losses(ours("fp8"), text),
         "int4": losses(ours("int4"), text),
         "nearest": losses(auto_round(tokenizer), text),

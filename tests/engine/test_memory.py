@@ -57,7 +57,7 @@ def test_weights_that_do_not_fit_are_refused_with_the_shortfall_and_a_flag(tmp_p
         4.5 < float(message[1]) < 6 and "--tp-size 2" in message[0] and re.search("--cpu-offload-gb [56] ", message[0])
     )
     assert (
-        "--quantization fp8 rounds the weights to 8.5" in message[0] and "int4 rounds the weights to 5.3" in message[0]
+        "--quantization fp8 rounds the weights to 8.0" in message[0] and "int4 rounds the weights to 4.8" in message[0]
     )
 
 

@@ -39,7 +39,7 @@ def test_every_module_of_an_int4_model_whose_head_is_quantised_too():
 
 @pytest.mark.full
 def test_what_reads_or_replaces_the_base_s_weights_is_refused(tmp_path):
-    """peft saves a copy of each of the two vocabulary modules that it adapts. Only the embeddings can be compared."""
+    """peft saves a copy of each of the two vocabulary modules that it adapts. A quantised one cannot be compared."""
     import peft
 
     model = models.llama()

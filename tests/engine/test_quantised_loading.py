@@ -378,7 +378,7 @@ def test_a_layer_that_reads_another_s_cache_needs_no_keys(loads):
 
 @pytest.mark.parametrize("code", ["int4", "fp8"])
 @pytest.mark.parametrize("build", [quantised.qwen3_moe, full(qwen3_5_moe_with_vision)])
-def test_rounding_leaves_routers_embeddings_the_head_and_towers_alone(loads, build, code):
+def test_rounding_leaves_routers_embeddings_and_towers_alone(loads, build, code):
     made = quantised.Made(build(), quantised.rounded(build(), code, tp_size=2, dtype="float32"))
     assert_same(loads, made, tp_size=2, quantization=code)
 
@@ -400,7 +400,7 @@ def test_dummy_weights_are_finite_and_keep_the_size_of_their_inputs(loads, schem
     folder, flag = (model, scheme) if scheme == "int4" else (quantised.compressed(model, scheme).folder, None)
     found = loads(folder, quantization=flag, load_format="dummy", dtype="float16")
     sizes = [found.weights[name].square().sum(-1).mean().sqrt() for name in found.formats]
-    assert len(sizes) == 4 and all(0.5 < size < 2 for size in sizes)
+    assert len(sizes) == (5 if flag else 4) and all(0.5 < size < 2 for size in sizes)
 
 
 def _drop(start):

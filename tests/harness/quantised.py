@@ -23,7 +23,7 @@ from sglang_xpu.weights.readers import rounding
 from tests.harness import building, models, rig
 from tests.harness.producers.nvfp4 import nvfp4_values
 
-PROJECTION = re.compile(r"layers\.\d+\..*\b(\w+_proj|in_proj_qkv|in_proj_z)$")
+PROJECTION = re.compile(r"layers\.\d+\..*\b(\w+_proj|in_proj_qkv|in_proj_z|mlp\.fc[12]|self_attn\.dense)$")
 ROW_PARALLEL = ("o_proj", "down_proj", "out_proj")
 
 # A shard of 96 splits a group of 64.
@@ -205,9 +205,18 @@ def rounded(model, code, tp_size=1, dtype=rig.DTYPE):
         for name, weight in weights.items():
             if PROJECTION.search(module := name.removesuffix(".weight")):
                 weights[name] = values(module, weight)
+        heads = [name for name in weights if name.endswith("lm_head.weight")]
+        (head,) = heads or [name for name in weights if name.endswith(("embed_tokens.weight", "wte.weight"))]
+        weights[head] = in_int8(weights[head].to(getattr(torch, dtype)).float())
         save(model, folder, weights)
 
     return building.once((model, code, tp_size, dtype), write)
+
+
+def in_int8(weight):
+    """Rounds each row to multiples of the smallest step with which -128 to 127 steps cover it."""
+    step = (weight / torch.where(weight < 0, -128, 127)).amax(1, keepdim=True)
+    return (weight / step).round().nan_to_num() * step
 
 
 def native_fp8(model, scheme):
@@ -232,7 +241,7 @@ def compressed(model, scheme, ignore=(), also=(), **others):
         from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
         weights = tensors(model)
-        shell = _linear_layers(weights)
+        shell = _linear_layers(weights, [name for name in weights if any(re.search(p, name) for p in also)])
         names = [name for name, module in shell.named_modules() if isinstance(module, torch.nn.Linear)]
         chosen = [name for name in names if PROJECTION.search(name) or any(re.search(p, name) for p in also)]
         groups = {name: SCHEMES[name] | {"targets": [f"re:.*{pattern}"]} for name, pattern in others.items()}
@@ -256,11 +265,11 @@ def compressed(model, scheme, ignore=(), also=(), **others):
     return made((model, scheme, ignore, also, others), write)
 
 
-def _linear_layers(weights):
+def _linear_layers(weights, embeddings):
     """Returns a tree with a Linear for each matrix. transformers' own model keeps a layer's experts in one tensor."""
     shell = torch.nn.Module()
     for name, weight in weights.items():
-        if weight.ndim == 2 and name.endswith(".weight") and "embed" not in name:
+        if weight.ndim == 2 and name.endswith(".weight") and ("embed" not in name or name in embeddings):
             *path, last, _ = name.split(".")
             parent = shell
             for word in path:

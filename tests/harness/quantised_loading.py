@@ -73,7 +73,12 @@ def _groups(parallel):
 
 
 def _read(model):
-    weights, formats = {name: each.data.cpu() for name, each in model.named_parameters()}, {}
+    weights, formats = {}, {}
+    for name, each in model.named_parameters():
+        if stored := getattr(each, "stored", None):  # a quantised head or embedding
+            weights[name], formats[name] = _values(each.segment, stored.slot), str(each.segment.codec)
+        else:
+            weights[name] = each.data.cpu()
     for prefix, layer in model.named_modules():
         for slot in getattr(getattr(layer, "quant_method", None), "slots", ()):
             name, segments = f"{prefix}.{slot.name}", slot.weight().segments

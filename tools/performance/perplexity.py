@@ -8,16 +8,18 @@ from tools.performance.results import read
 
 LABELS = {
     "bfloat16": "16 bits",
+    "head": "Only the tied head, in int8",
+    "head in fp8": "Only the tied head, in fp8 (not used)",
     "fp8": "`--quantization fp8`",
     "int4": "`--quantization int4`",
-    "nearest": "auto-round's int4, without calibration",
+    "nearest": "auto-round's int4, without calibration, and a 16-bit head",
 }
 
 
 def _line(name: str, losses: list[float], base: list[float]) -> list[str]:
     gaps = [loss - other for loss, other in zip(losses, base, strict=True)]
     rise, error = math.exp(statistics.mean(gaps)), statistics.stdev(gaps) / math.sqrt(len(gaps))
-    change = f"{rise - 1:+.1%} ± {rise * error:.1%}" if any(gaps) else "-"
+    change = f"{rise - 1:+.2%} ± {rise * error:.2%}" if any(gaps) else "-"
     return [LABELS[name], f"{math.exp(statistics.mean(losses)):.2f}", change]
 
 

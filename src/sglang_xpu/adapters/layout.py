@@ -31,6 +31,9 @@ class SavedWeight(NamedTuple):
 
     rows: torch.Tensor
     start: int  # a row of the whole weight
+    address: int  # of the weight's memory, which tied modules share
+    error: torch.Tensor | None = None  # [rows, 1], if they were rounded at load: the most that a weight has moved
+    quantised: bool = False  # whether the checkpoint itself is quantised, so that its 16-bit weights are unknown
 
 
 @dataclass(frozen=True, eq=False)

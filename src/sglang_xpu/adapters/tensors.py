@@ -77,10 +77,10 @@ def _check_tying(updates: list[Update], layout: Layout) -> None:
 
     With `ensure_weight_tying`, peft uses those factors for lm_head, whatever the file holds.
     """
-    bases = [target.base.rows for target in layout.targets if target.base]
+    bases = [target.base.address for target in layout.targets if target.base]
     named = {canonical(update.name): update for update in updates}
     embedding, head = named.get("embed_tokens"), named.get("lm_head")
-    if len(bases) != 2 or bases[0].data_ptr() != bases[1].data_ptr() or not (embedding or head):
+    if len(bases) != 2 or bases[0] != bases[1] or not (embedding or head):
         return
     if not (embedding and head and torch.equal(head.a, embedding.b.T) and torch.equal(head.b, embedding.a.T)):
         raise Refusal(
@@ -98,11 +98,12 @@ def _check_base_copy(module: str, saved: torch.Tensor, layout: Layout) -> None:
     slices = layout.find(module)
     if slices is None and layout.on_other_stage(module):
         return
+    incomparable = Refusal(
+        f"it carries its own {module}, which cannot be compared with this model's. If training left that weight "
+        f"alone, save the adapter with save_embedding_layers=False. Otherwise: {MERGE}"
+    )
     if slices is None or slices.target.base is None:
-        raise Refusal(
-            f"it carries its own {module}, which cannot be compared with this model's. If training left that weight "
-            f"alone, save the adapter with save_embedding_layers=False. Otherwise: {MERGE}"
-        )
+        raise incomparable
     sizes = [slices.outputs, slices.target.inputs]
     expected = sizes if canonical(module) == "lm_head" else sizes[::-1]
     if list(saved.shape) != expected:
@@ -111,6 +112,8 @@ def _check_base_copy(module: str, saved: torch.Tensor, layout: Layout) -> None:
             f"or it was trained on another base model. {MERGE}"
         )
     if not _equal_within_rounding(saved, slices.target.base):
+        if slices.target.base.quantised:
+            raise incomparable
         raise Refusal(
             f"it carries its own {module}, which differs from the model's: that weight was trained, "
             f"or it was trained on another base model. {MERGE}"
@@ -123,10 +126,15 @@ def _equal_within_rounding(saved: torch.Tensor, base: SavedWeight) -> bool:
     relative = max(item.eps for item in finfos)
     absolute = max(item.eps * item.tiny for item in finfos)  # the smallest subnormal
     saved = saved[base.start : base.start + len(base.rows)]
-    for copy, served in zip(saved.split(_ROWS_PER_COMPARISON), base.rows.split(_ROWS_PER_COMPARISON), strict=True):
-        copy, served = copy.cpu(), served.cpu()
-        if not torch.equal(copy.to(served.dtype), served) and not torch.allclose(
-            copy.float(), served.float(), rtol=relative, atol=absolute
-        ):
+    for first in range(0, len(base.rows), _ROWS_PER_COMPARISON):
+        rows = slice(first, first + _ROWS_PER_COMPARISON)
+        copy, served = saved[rows].cpu(), base.rows[rows].cpu()
+        if torch.equal(copy.to(served.dtype), served):
+            continue
+        moved = 0 if base.error is None else base.error[rows].cpu()
+        served = served.float()
+        # A quantised weight is rounded once more on its way here, hence the second share of `relative`.
+        allowed = moved + absolute + relative * (served.abs() + moved) * (1 if base.error is None else 2)
+        if not ((copy.float() - served).abs() <= allowed).all():
             return False
     return True

@@ -46,10 +46,16 @@ _INDEXING = {Tensor.__getitem__, Tensor.__setitem__, Tensor.index_put_, Tensor.i
 _MIXED_DEVICES_ALLOWED = {Tensor.reshape_as, Tensor.resize_as_, Tensor.tensor_split, torch.tensor_split}
 
 
+def _overrides_functions(kind: Any) -> bool:
+    return kind is not Tensor and kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
 class Simulation(TorchFunctionMode):
     """The torch function mode that sees every torch call, checks where its operands are, and places its results."""
 
     def __torch_function__(self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None) -> Any:
+        if any(map(_overrides_functions, types)) and torch._C._is_torch_function_enabled():
+            return NotImplemented  # torch then calls the subclass's own override, and this mode sees what that does
         kwargs = kwargs or {}
         if func in _PASS_THROUGH:
             return func(*args, **kwargs)

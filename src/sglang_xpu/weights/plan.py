@@ -17,7 +17,7 @@ MERGED = {
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 TOWERS = re.compile("visual|vision|audio|projector")  # a multimodal model's image and audio encoders
-# These modules stay in 16 bits, unless the checkpoint's tensors show that they are quantised.
+# These linear layers stay in 16 bits, unless the checkpoint's tensors show that they are quantised.
 KEEP_IN_16_BITS = re.compile(rf"\b(gate|router|shared_expert_gate|in_proj_[ab]|conv1d|lm_head)\b|{TOWERS.pattern}")
 
 Schemes = list[Scheme | None]
@@ -77,10 +77,15 @@ class Plan:
         """Returns the scheme of a module that is stored quantised, ignoring any rule that says it is 16-bit."""
         return next(filter(None, self._rules(name)), None)
 
+    def if_stored(self, name: str) -> Scheme | None:
+        """Returns a module's scheme if the checkpoint's tensors show that it is quantised, and otherwise None."""
+        known = self._stored.get(_key(name))
+        return self.of_stored(known[0]) if known and known[1] else None
+
     def of_module(self, name: str) -> Scheme | None:
         """Returns a module's scheme. The checkpoint's tensors decide whether it is quantised, if they include it."""
-        if known := self._stored.get(_key(name)):
-            return self.of_stored(known[0]) if known[1] else None
+        if _key(name) in self._stored:
+            return self.if_stored(name)
         return None if KEEP_IN_16_BITS.search(name) else next(self._rules(name))
 
     def modules(self, layer: str) -> list[str]:

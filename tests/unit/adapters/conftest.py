@@ -27,7 +27,10 @@ def base(tmp_path_factory):
 def layout(base):
     """The base model as SGLang fuses it."""
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
-    embedding, head = (SavedWeight(item.weight.detach(), 0) for item in (model.model.embed_tokens, model.lm_head))
+    embedding, head = (
+        SavedWeight(each.detach(), 0, each.data_ptr())
+        for each in (model.model.embed_tokens.weight, model.lm_head.weight)
+    )
     targets = [
         Target("model.embed_tokens", "embed_tokens", WORDS, (HIDDEN,), base=embedding),
         Target("lm_head", "lm_head", HIDDEN, (WORDS,), base=head),

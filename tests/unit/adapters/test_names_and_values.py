@@ -74,15 +74,25 @@ def test_weights_that_overflow_the_model_type_are_refused_and_large_ones_are_not
 
 def test_a_saved_embedding_may_be_rounded_differently_and_is_compared_by_shard():
     checkpoint = torch.randn(6, 4)
-    head = Target("lm_head", "lm_head", 4, (6,), base=SavedWeight(checkpoint[3:].half(), start=3))
+    head = Target("lm_head", "lm_head", 4, (6,), base=SavedWeight(checkpoint[3:].half(), start=3, address=0))
     layout, key = Layout([head], torch.float16), "base_model.model.lm_head.base_layer.weight"
     assert list(convert(CONFIG, factors("lm_head", 6) | {key: checkpoint.bfloat16()}, layout).factors) == [head]
     with pytest.raises(Refusal, match="differs"):
         convert(CONFIG, factors("lm_head", 6) | {key: (1.05 * checkpoint).bfloat16()}, layout)
 
 
+def test_a_saved_head_may_differ_from_a_rounded_one_by_only_the_rounding():
+    checkpoint, step = torch.randn(6, 4), 2**-6
+    base = SavedWeight((checkpoint / step).round() * step, start=0, address=0, error=torch.full((6, 1), step / 2))
+    head = Target("lm_head", "lm_head", 4, (6,), base=base)
+    layout, key = Layout([head], torch.float32), "base_model.model.lm_head.base_layer.weight"
+    assert list(convert(CONFIG, factors("lm_head", 6) | {key: checkpoint}, layout).factors) == [head]
+    with pytest.raises(Refusal, match="differs"):
+        convert(CONFIG, factors("lm_head", 6) | {key: checkpoint + step / 4}, layout)
+
+
 def test_tied_factors_that_have_drifted_apart_are_refused():
-    base = SavedWeight(torch.randn(6, 4), start=0)
+    base = SavedWeight(torch.randn(6, 4), start=0, address=0)
     targets = [
         Target("embed_tokens", "embed_tokens", 6, (4,), base=base),
         Target("lm_head", "lm_head", 4, (6,), base=base),

@@ -59,7 +59,7 @@ def run(on_gpu: bool) -> int:
         round_weights(trainer.net, "int4", getattr(torch, dtype))
         _compare(trainer, choices, TOLERANCE[dtype])
     say(f"The server's weights took {unquantised:.2f} GiB in {dtype} and {rounded:.2f} GiB in int4.")
-    say(f"That saves {1 - rounded / unquantised:.0%}. The embeddings, a fifth of this small model, are not rounded.")
+    say(f"That saves {1 - rounded / unquantised:.0%}. The embeddings, a fifth of this small model, take 8 bits.")
     return 0
 
 

@@ -46,14 +46,16 @@ class Ledger:
     def apply(self) -> None:
         """Registers the hooks of every unit that has no problem. SGLang applies them afterwards."""
         sglang_provider.offer()
-        for unit in self.units:
-            if unit.sound:
-                for seam in unit.needed:
-                    if not isinstance(seam, events.Subscription):
-                        self._apply(unit, seam)
-                unit.applied = True
+        sound = [unit for unit in self.units if unit.sound]
+        for unit in sound:
+            unit.applied = True
+        # Events come first, so that a hook around their target surrounds their subscribers too.
         for event, subscribers in self.subscribers().items():
             self.registry.register(event.target, event.hook(subscribers), HookType(event.kind))
+        for unit in sound:
+            for seam in unit.needed:
+                if not isinstance(seam, events.Subscription):
+                    self._apply(unit, seam)
         self._ran = True
 
     def subscribers(self) -> dict[events.Event, list[Callable[..., Any]]]:

@@ -37,6 +37,10 @@ def _defer_load(loads: list[Callable[[Any], None]], loader: Any, parameter: Any,
     loads.append(lambda allocated: loader(allocated, *args, **kwargs))
 
 
+def _zeros(shape: torch.Size, dtype: torch.dtype) -> Parameter:
+    return Parameter(torch.zeros(shape, dtype=dtype), requires_grad=False)
+
+
 def _create_on_meta(create: Callable[..., None], method: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
     if not _building_a_draft.get():
         return create(method, layer, *args, **kwargs)
@@ -44,6 +48,8 @@ def _create_on_meta(create: Callable[..., None], method: Any, layer: Any, *args:
         create(method, layer, *args, **kwargs)
     weight = layer.weight
     weight.xpu_loader, weight.xpu_loads = weight.weight_loader, []
+    # A feature that quantises the weight replaces this.
+    weight.xpu_allocate = functools.partial(_zeros, weight.shape, weight.dtype)
     weight.weight_loader = functools.partial(_defer_load, weight.xpu_loads, weight.xpu_loader)
     return None
 
@@ -52,7 +58,8 @@ def _allocate(name: str, weight: Any, runner: Any) -> Parameter:
     """Returns a real parameter for a weight on the meta device, filled by the loads that were deferred."""
     attributes = dict(vars(weight))
     loads, loader = attributes.pop("xpu_loads"), attributes.pop("xpu_loader")
-    allocated = Parameter(torch.zeros(weight.shape, dtype=weight.dtype, device=runner.device), requires_grad=False)
+    with torch.device(runner.device):
+        allocated = attributes.pop("xpu_allocate")()
     vars(allocated).update(attributes, weight_loader=loader)
     if not loads:
         raise ValueError(f"The draft's checkpoint has no {name}, and the draft cannot borrow the model's.")

@@ -46,7 +46,7 @@ def of(layers: Layers) -> Fit:
     weights -= min(runtime_context.get_exec().offload.cpu_offload_gb, weights)
     left_gib = free * runtime_context.get_schedule().mem_fraction_static - weights
     if left_gib < shortfall.MIN_CACHE_GIB:
-        why = shortfall.DoesNotFit(free, weights, shortfall.quantisable_gib(layers.model, layers.config))
+        why = shortfall.DoesNotFit(free, weights, shortfall.savings_gib(layers.model, layers.config))
         return Fit(free, weights, 0, str(why).removeprefix("sglang-xpu: "))
     transport, configurator = runtime_context.get_mm().mm_feature_transport, _configurator(layers)
     left_gib -= mm_runtime_reservation_gb(is_multimodal=layers.config.is_multimodal, mm_feature_transport=transport)

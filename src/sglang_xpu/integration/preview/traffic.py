@@ -7,9 +7,8 @@ import torch
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
-from sglang_xpu.integration.core import unloaded
+from sglang_xpu.integration.core import unloaded, vocabulary
 from sglang_xpu.integration.core.layers import Layers
 from sglang_xpu.integration.features.attention import specs as attention
 from sglang_xpu.integration.features.lora.layout import layout_of
@@ -40,13 +39,13 @@ def of(model: str, **flags: Any) -> Traffic:
     with unloaded.described(model, lora_rank=8, **flags) as layers:
         towers = [each for name, each in layers.model.named_modules() if name.endswith(("visual", "_tower"))]
         unused = {module for tower in towers for module in tower.modules()}
-        head = layers.of(ParallelLMHead) or layers.of(VocabParallelEmbedding)
+        head = sum(weight.nbytes for weight in vocabulary.heads(layers.model)[:1])
         recurrent = mambaish_config(layers.config)
         adapted = [each for each in layout_of(layers.model).targets if "proj" in each.kind and not each.experts]
         return Traffic(
             dtype=layers.dtype,
             layers=layers.config.hf_text_config.num_hidden_layers,
-            dense=sum(_bytes(layer) for layer in [*layers.of(LinearBase), head[0]] if layer not in unused),
+            dense=head + sum(_bytes(layer) for layer in layers.of(LinearBase) if layer not in unused),
             experts=tuple((_bytes(moe), moe.top_k / moe.num_experts) for moe in layers.of(FusedMoE)),
             caches=_caches(layers),
             state=recurrent.mamba2_cache_params.mamba_cache_per_req if recurrent else 0,

@@ -224,7 +224,9 @@ def _tensors(values: Any) -> Iterator[Tensor]:
 
 def _already_holds(view: Tensor, values: Tensor) -> bool:
     """Returns whether copying `values` would leave `view` unchanged, as when a tied weight is stored twice."""
-    if isinstance(view, Window) or view.numel() != values.numel():
+    if isinstance(view, Window):
+        return bool(_storage_key(view).holds(view, values))
+    if view.numel() != values.numel():
         return False
     if view.is_meta:
         return True

@@ -114,6 +114,13 @@ class Slot:
             for held, first, rows in self._overlaps(target):
                 held.put(expert, first, source if rows == slice(0, len(source)) else source[rows])
 
+    def holds(self, target: Window, source: Tensor) -> bool:
+        """Returns whether `put` would change nothing, as when a checkpoint stores a tied weight twice."""
+        if len(self.shape) != 2 or target.shape != source.shape:
+            return False
+        overlaps = self._overlaps(target)
+        return self.device.type == "meta" or all(held.holds(first, source[rows]) for held, first, rows in overlaps)
+
     def finish_loading(self) -> None:
         """Frees the zero points, order and padding that the checkpoint did not need. Later loads reuse the tensors."""
         for held in self._segments:
@@ -170,6 +177,15 @@ class _HeldSegment:
         convert = self._converter(source, segment, expert)
         for rows in self._chunks(len(source)):
             segment.write(slice(first + rows.start, first + rows.stop), convert(rows))
+
+    def holds(self, first: int, source: Tensor) -> bool:
+        segment = self.segment()
+        convert = self._converter(source, segment, expert=0)
+        for rows in self._chunks(len(source)):
+            new, held = convert(rows), segment.read(slice(first + rows.start, first + rows.stop))
+            if not all(name in new and torch.equal(new[name].to(part), part) for name, part in held.items()):
+                return False
+        return True
 
     def _accept(self, matrix: Matrix) -> None:
         """Checks that this segment can hold `matrix`. Only a module's tensors tell which dtype its scales need."""

@@ -6,10 +6,13 @@ from torch import Tensor
 from sglang_xpu.weights.codec import Codec, Parts
 from sglang_xpu.weights.codecs.fp8 import Fp8
 from sglang_xpu.weights.codecs.int4 import Int4
+from sglang_xpu.weights.codecs.int8 import Int8
 from sglang_xpu.weights.plan import Plan
 from sglang_xpu.weights.stored import Scheme
 
 ROUNDED = {"int4": Int4(128), "fp8": Fp8()}  # the values of --quantization that quantise a checkpoint as it loads
+# Under either flag the head takes int8. fp8 has three bits of mantissa, which cost it several times the perplexity.
+HEAD = Scheme(None, Int8())
 # Each candidate scale maps a group's weight of largest magnitude to one of these, before rounding and clamping. They
 # are negative because int4 has -8 but not +8, so the scale carries the sign.
 PEAKS: tuple[float, ...] = (-7.0, -7.5, -8.0, -8.5, -9.0)
@@ -22,8 +25,17 @@ def plan(flag: str) -> Plan:
 
 
 def rounded(values: Tensor, codec: Codec) -> Parts:
-    """Quantises `values`, which is [outputs, inputs] in the model's dtype, to int4 or fp8."""
-    return _fp8(values.float()) if isinstance(codec, Fp8) else _int4(values, codec.group)
+    """Quantises `values`, which is [outputs, inputs] in the model's dtype, to int4, int8 or fp8."""
+    if isinstance(codec, Int4):
+        return _int4(values, codec.group)
+    return _fp8(values.float()) if isinstance(codec, Fp8) else _int8(values.float())
+
+
+def _int8(values: Tensor) -> Parts:
+    """Each row takes the smallest scale that clips nothing, so no weight moves by more than half its scale."""
+    lowest, highest = values.aminmax(dim=1, keepdim=True)
+    scales = torch.maximum(_divide_exactly(lowest, -128), _divide_exactly(highest, 127))
+    return {"codes": _safe_divide(values, scales).round_().to(torch.int8), "scales": scales}
 
 
 def _fp8(values: Tensor) -> Parts:

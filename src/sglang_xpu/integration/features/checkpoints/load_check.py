@@ -13,6 +13,7 @@ from sglang.srt.runtime_context import get_model, get_parallel
 from torch import Tensor
 
 from sglang_xpu.integration.features.checkpoints.needs import Requirements
+from sglang_xpu.integration.features.quantisation.vocabulary_weight import VocabularyWeight
 from sglang_xpu.weights.checkpoint import unused
 from sglang_xpu.weights.checkpoint.audit import Audit, Source, Target
 from sglang_xpu.weights.loading.slot import Slot
@@ -49,6 +50,8 @@ class LoadCheck:
             for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 if tensor.numel() and id(tensor) not in seen:
                     seen.add(id(tensor))
+                    if isinstance(tensor, VocabularyWeight):
+                        windows[name] = tensor.stored.slot.window()
                     # SGLang pads an undersized expert with zeros, which must not count as loaded.
                     may_pad = not isinstance(module, FusedMoE)
                     target = self.audit.add_target(_join(prefix, name), windows.get(name, tensor), may_pad)

@@ -16,7 +16,6 @@ FEATURE = Feature(
     WORKAROUND,
     parts={
         "folded_mlp": Part(if_missing="LoRA is served without folding the MLP's activation into it, which is slower"),
-        "quantised_head": Part(wanted=lambda launch: bool(launch.model.quantization)),
     },
     op_families=("lora",),
     sglang_has=("lora",),

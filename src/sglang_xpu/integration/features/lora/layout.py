@@ -21,6 +21,7 @@ from sglang_xpu.adapters.layout import canonical, layer_of
 from sglang_xpu.adapters.refusal import MERGE
 from sglang_xpu.integration.features.lora import rows
 from sglang_xpu.integration.features.lora.wrappers import is_transformers_linear
+from sglang_xpu.integration.features.quantisation.vocabulary_weight import VocabularyWeight
 
 # A model may read a linear layer's weight without calling the layer, which would silently skip the LoRA update. So we
 # accept only the layers that SGLang lists, the _PROJECTIONS of transformers' own code, and these, by parent class.
@@ -103,12 +104,16 @@ def _vocabulary(model: Any, modules: dict[str, Any]) -> Found:
 
 
 def _saved_weight(module: Any) -> SavedWeight | None:
-    """Returns this shard's rows of the base weight, without padding, or None if the weight is quantised."""
+    """Returns this shard's rows of the base weight, without padding, or None if SGLang has quantised it."""
     weight = getattr(module, "weight", None)
     if weight is None or weight.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return None
-    shard = module.shard_indices
-    return SavedWeight(weight.detach()[: shard.num_org_elements], shard.org_vocab_start_index)
+    count, start = module.shard_indices.num_org_elements, module.shard_indices.org_vocab_start_index
+    if not isinstance(weight, VocabularyWeight):
+        return SavedWeight(weight.detach()[:count], start, weight.data_ptr())
+    segment, rounds = weight.segment, weight.stored.rounds
+    error = segment.read(slice(0, count))["scales"] / 2 if rounds else None
+    return SavedWeight(weight[:count], start, segment.tensors[0].data_ptr(), error, quantised=not rounds)
 
 
 def _layers(model: Any, modules: dict[str, Any], unserved: dict[str, str]) -> Found:

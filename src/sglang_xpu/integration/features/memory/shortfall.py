@@ -11,11 +11,11 @@ from sglang.srt.runtime_context import get_parallel, get_schedule
 from sglang.srt.utils import get_available_gpu_memory
 
 from sglang_xpu import device, settings
-from sglang_xpu.integration.core import sglang_provider
+from sglang_xpu.integration.core import sglang_provider, vocabulary
 from sglang_xpu.integration.core.seam import Seam
 from sglang_xpu.integration.features.memory.budget import GIB
 from sglang_xpu.weights.plan import KEEP_IN_16_BITS
-from sglang_xpu.weights.readers.rounding import ROUNDED
+from sglang_xpu.weights.readers.rounding import HEAD, ROUNDED
 
 MIN_CACHE_GIB = 0.25  # the smallest useful KV cache, which holds a few thousand tokens
 # The share of a 16-bit weight's bytes that each value of --quantization saves, for a typical layer.
@@ -25,16 +25,16 @@ SAVED_SHARE = {
 
 
 class DoesNotFit(ValueError):
-    def __init__(self, free: float, weights: float, quantisable: float) -> None:
+    def __init__(self, free: float, weights: float, savings: dict[str, float]) -> None:
         """The arguments are in GiB. `free` is the GPU's free memory before the weights were loaded."""
         reserve = free * (1 - get_schedule().mem_fraction_static)
         missing = weights + reserve + MIN_CACHE_GIB - free
         # We double the cards until the weights would fit, up to eight times as many.
         cards = get_parallel().tp_size * 2 ** math.ceil(math.log2(weights / max(weights - missing, weights / 8)))
         advice = [
-            f"--quantization {format_name} rounds the weights to {weights - quantisable * saved:.1f} GiB as they load."
-            for format_name, saved in SAVED_SHARE.items()
-            if quantisable * saved >= missing
+            f"--quantization {format_name} rounds the weights to {weights - saved:.1f} GiB as they load."
+            for format_name, saved in savings.items()
+            if saved >= missing
         ]
         advice += [
             f"--tp-size {cards} spreads the weights over {cards} cards.",
@@ -56,16 +56,19 @@ def free_gib() -> float:
     return float(get_available_gpu_memory(settings.device_kind(), device.module().current_device()))
 
 
-def quantisable_gib(model: Any, model_config: Any) -> float:
-    """Returns the GiB of 16-bit weights that --quantization would quantise as they load."""
+def savings_gib(model: Any, model_config: Any) -> dict[str, float]:
+    """Returns the GiB that each value of --quantization would save."""
     if model_config.quantization or sglang_provider.left_to_sglang("quant"):
-        return 0.0
+        return {}
     layers = [
         module
         for name, module in model.named_modules()
         if isinstance(module, LinearBase | FusedMoE) and not KEEP_IN_16_BITS.search(name)
     ]
-    return sum(weight.nbytes for layer in layers for weight in layer.parameters()) / GIB
+    size = sum(weight.nbytes for layer in layers for weight in layer.parameters())
+    heads = vocabulary.heads(model) if model_config.is_generation else []
+    of_heads = sum(head.nbytes - HEAD.codec.nbytes(head.shape, head.dtype) for head in heads)
+    return {flag: (size * share + of_heads) / GIB for flag, share in SAVED_SHARE.items()}
 
 
 def _construct(construct: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +83,7 @@ def _construct(construct: Callable[..., Any], model_config: Any, *args: Any, **k
             model = construct(model_config, *args, **kwargs)
         weights = sum(weight.nbytes for weight in model.parameters()) / GIB
         if weights > free_before * get_schedule().mem_fraction_static:
-            raise DoesNotFit(free_before, weights, quantisable_gib(model, model_config)) from None
+            raise DoesNotFit(free_before, weights, savings_gib(model, model_config)) from None
         raise
 
 
@@ -90,8 +93,8 @@ def _size_cache(measure: Callable[..., int], configurator: Any, pre_model_load_m
     except ValueError:
         weights = pre_model_load_memory - free_gib()
         if weights + MIN_CACHE_GIB > pre_model_load_memory * get_schedule().mem_fraction_static:
-            quantisable = quantisable_gib(configurator.model, configurator.model_config)
-            raise DoesNotFit(pre_model_load_memory, weights, quantisable) from None
+            savings = savings_gib(configurator.model, configurator.model_config)
+            raise DoesNotFit(pre_model_load_memory, weights, savings) from None
         raise
 
 

@@ -8,8 +8,6 @@ from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.quantization.base_config import QuantizationConfig
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
-from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
-from sglang.srt.runtime_context import get_spec
 
 from sglang_xpu.integration.core.seam import Seam
 from sglang_xpu.integration.features.quantisation import experts, linear
@@ -33,16 +31,15 @@ def not_made_at_load(method: str) -> Refusal:
 class Config(QuantizationConfig):
     method: str  # set by a subclass for each name, as SGLang passes no name if the checkpoint has no config
 
-    def __init__(self, plan: Plan | None = None, tied: bool = False) -> None:
+    def __init__(self, plan: Plan | None = None) -> None:
         super().__init__()
         if plan is None and self.method not in rounding.ROUNDED:
             raise not_made_at_load(self.method)
-        self.plan, self.tied = plan or rounding.plan(self.method), tied
+        self.plan = plan or rounding.plan(self.method)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Config":
-        tied = getattr(config.get("hf_config"), "tie_word_embeddings", False)
-        return cls(readers.read({"quant_method": cls.method} | config), tied)
+        return cls(readers.read({"quant_method": cls.method} | config))
 
     @classmethod
     def get_config_filenames(cls) -> list[str]:
@@ -59,13 +56,10 @@ class Config(QuantizationConfig):
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if isinstance(layer, FusedMoE):
             return experts.method_for(layer, prefix, self.plan)
-        if isinstance(layer, ParallelLMHead):
-            shared = self.tied or get_spec().speculative_algorithm  # the embedding or a draft may share its weight
-            return None if shared or self.plan.rounds else linear.method_for(layer, prefix or "lm_head", self.plan)
         if isinstance(layer, LinearBase):
             ours = None if prefix.endswith(KEEP_IN_16_BITS) else linear.method_for(layer, prefix, self.plan)
             return ours or UnquantizedLinearMethod()
-        return None
+        return None  # `vocabulary` quantises the head and the embedding, once the model is built
 
     def is_linear_unquantized(self, prefix: str) -> bool:
         return not any(self.plan.of_layer(prefix))

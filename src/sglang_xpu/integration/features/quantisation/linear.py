@@ -1,4 +1,4 @@
-"""The quantisation method for linear layers and lm_head."""
+"""The quantisation method for linear layers."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from sglang.srt.distributed.utils import get_group_rank_size
 from sglang.srt.layers.linear import LinearBase, RowParallelLinear
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
-from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from torch import Tensor
 
 from sglang_xpu.integration.core.layers import Layers
@@ -31,7 +30,7 @@ def op_name(codec: Codec) -> str:
 
 def method_for(layer: Any, prefix: str, plan: Plan) -> "QuantisedLinear | None":
     """Returns the method for a layer, or None if its whole weight stays in 16 bits."""
-    inputs = layer.embedding_dim if isinstance(layer, ParallelLMHead) else layer.input_size
+    inputs = layer.input_size
     shards = get_group_rank_size(layer.tp_group)[1] if isinstance(layer, RowParallelLinear) else 1
     shard = Shard(inputs // shards, inputs, torch.get_default_dtype())
     quantised = any(placement.common([scheme], shard).codec != PLAIN for scheme in plan.of_layer(prefix))
@@ -66,18 +65,18 @@ class QuantisedLinear(LinearMethodBase):
         self.slot.finish_loading()
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        results = [_matmul(x, segment) for segment in self.slot.weight(bias).segments]
+        results = [matmul(x, segment) for segment in self.slot.weight(bias).segments]
         return results[0] if len(results) == 1 else torch.cat(results, -1)
 
 
-def _matmul(x: Tensor, segment: Segment) -> Tensor:
+def matmul(x: Tensor, segment: Segment) -> Tensor:
     if segment.codec == PLAIN:
         return F.linear(x, segment.decode(dtype=x.dtype), segment.bias)
     return serve(op_name(segment.codec), x.numel() // x.shape[-1])(x, segment)
 
 
 def read_specs(layers: Layers) -> Iterator[QuantMatmul]:
-    for layer in layers.of((LinearBase, ParallelLMHead)):
+    for layer in layers.of(LinearBase):
         if isinstance(method := layer.quant_method, QuantisedLinear):
             for segment in method.slot.weight().segments:
                 for bias in {False, layer.bias is not None}:  # a caller may add the bias itself
