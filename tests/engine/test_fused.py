@@ -203,11 +203,18 @@ def _transformers_hidden_states(engine, model, adapter, ids):
         return network(input_ids=torch.tensor([ids]), output_hidden_states=True).hidden_states
 
 
-@pytest.mark.parametrize("build", [llama, pytest.param(qwen3_moe, marks=pytest.mark.full)])
-def test_eagle3_captures_the_hidden_states_of_transformers_from_fused_steps(build):
+@pytest.mark.parametrize(
+    ("build", "draft"),
+    [
+        (llama, drafts.eagle3),
+        pytest.param(qwen3_moe, drafts.eagle3, marks=pytest.mark.full),
+        pytest.param(qwen3_5, drafts.dflash, marks=pytest.mark.full),
+    ],
+)
+def test_a_draft_captures_the_hidden_states_of_transformers_from_fused_steps(build, draft):
     (model, targets, ops), prompt = build(), reference.prompt(5)
     adapter = models.adapter(model, target_modules=targets, std=0.1)
-    with serve(model, adapters={"a": adapter}, dtype="float32", **drafts.eagle3(model)) as engine:
+    with serve(model, adapters={"a": adapter}, dtype="float32", **draft(model)) as engine:
         engine.in_workers(_keep_captures)
         with engine.recording() as ran:
             result = engine.compare(["a"], [prompt], score_prompt=False)
