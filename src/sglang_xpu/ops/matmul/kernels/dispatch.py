@@ -54,7 +54,7 @@ def prepare(x: Tensor, weight: Segment, in_parts: bool = False) -> Call:
     if x.data_ptr() % BASE_ALIGNMENT:
         x = x.clone()
     # The kernel writes either `out` or `partial`. The other is there only for its dtype, so one binary serves both.
-    if (splits := plan.splits(tiles)) > 1 or in_parts:
+    if (splits := plan.splits(tiles, merged=not in_parts)) > 1 or in_parts:
         partial = x.new_empty((splits, rows, outputs), dtype=torch.float32)
         return Call(
             plan.launch, splits * tiles, (x, x, partial, tensors, bias, outputs, columns, rows, splits), partial

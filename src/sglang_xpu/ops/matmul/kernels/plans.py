@@ -53,7 +53,7 @@ ROW = Tiles("quant:gemv", INTEL_ROW, ROW_SPACE, dg2=DG2_ROW, cuda={"OUTPUTS": 8,
 OF_NIBBLES = _tile_tables("nibbles", (128, 256, 2), (128, 128, 2), (128, 128, 2))
 OF_BYTES = _tile_tables("bytes", (64, 256, 3), (128, 256, 2), (128, 256, 2))
 BLOCKS = {
-    rows: Tiles(f"quant:blocks:{rows}", INTEL_BLOCKS | {"FILL": 24} | tiles, BLOCK_SPACE | {"FILL": (16, 24, 32, 64)})
+    rows: Tiles(f"quant:blocks:{rows}", INTEL_BLOCKS | {"FILL": 32} | tiles, BLOCK_SPACE | {"FILL": (16, 32, 64)})
     for rows, tiles in zip(HEIGHTS, ({"COLUMNS": 256}, {}, {}), strict=True)
 }
 MERGE = Tiles("quant:merge", {"ELEMENTS": 512, "num_warps": 4})
@@ -69,9 +69,13 @@ class TilePlan(NamedTuple):
     full: int  # the number of programs that fill the device
     most_splits: int
 
-    def splits(self, programs: int) -> int:
-        """Returns the number of splits of the columns (split-K), given how many programs each split takes."""
-        return min(max(self.full // programs, 1), self.most_splits)
+    def splits(self, programs: int, merged: bool) -> int:
+        """Returns the number of splits of the columns (split-K), given how many programs each split takes.
+
+        If the splits must be `merged` by a launch of their own, an Intel GPU does better with some threads idle.
+        """
+        full = self.full * 3 // 4 if merged and self.launch.constants["BLOCK_LOADS"] else self.full
+        return min(max(full // programs, 1), self.most_splits)
 
 
 def takes_block_loads(decoder: Decoder, dtype: torch.dtype, outputs: int, columns: int) -> bool:
