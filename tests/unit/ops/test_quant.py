@@ -59,6 +59,15 @@ def test_the_self_check_meets_every_code_alone_in_each_place_of_a_word(code, zer
         assert met == {int.from_bytes([byte] * 4, signed=True) for byte in right}
 
 
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 32), (3, 32), (3, 21), (100, 32)])
+@pytest.mark.parametrize("form", [Int4(128, scale_dtype=torch.float16), Fp8(128), Int8()], ids=str)
+def test_a_scale_that_is_finer_than_the_model_s_dtype_is_not_rounded(form, rows, outputs, device):
+    """The float32 sums show it, where a result in bfloat16 would hide it."""
+    ours, right = (cases.build(Maker(on, torch.bfloat16), rows, outputs, 256, form) for on in (device, "cpu"))
+    sums = dispatch.prepare(**ours, in_parts=True).run().sum(0).cpu()
+    torch.testing.assert_close(sums.double(), reference.exact(**right), rtol=0, atol=1e-4)
+
+
 def test_a_large_layer_is_unpacked_a_slab_at_a_time(device, monkeypatch):
     monkeypatch.setattr(dispatch, "SCRATCH", 256 * 32)
     ours, right = (
@@ -105,8 +114,9 @@ def invariant():
     invariance.want(False)
 
 
-def test_under_invariance_a_row_gets_the_same_bits_in_any_batch(invariant, device):
-    x, weight = cases.build(Maker(device, torch.bfloat16), 260, 8, 1280, INT4).values()
+@pytest.mark.parametrize("outputs", [8, 32])  # Intel loads these in different ways
+def test_under_invariance_a_row_gets_the_same_bits_in_any_batch(outputs, invariant, device):
+    x, weight = cases.build(Maker(device, torch.bfloat16), 260, outputs, 1280, INT4).values()
     assert all(torch.equal(dispatch.linear(x[:rows], weight)[:1], dispatch.linear(x[:1], weight)) for rows in (9, 260))
     layer = ExpertLayer(torch.bfloat16, 2, 2, 128, 32, formats=(INT4, INT4))
     many = expert_cases.build(Maker(device, torch.bfloat16), layer, 20)

@@ -44,8 +44,11 @@ def build(make: Maker, layer: ExpertLayer, tokens: int, hooked: bool = False, aw
         routes = random_routes(make, tokens, layer.top_k, layer.experts, strays=tokens > 1)
     else:  # As from a router, a token's experts all differ.
         routes = make.put(torch.rand(tokens, layer.experts, generator=make.generator).topk(layer.top_k).indices.int())
+    x = make.normal(tokens, layer.hidden, std=max(layer.function.limit / 2, 1.0) if awkward else 1.0)
+    if awkward and layer.function.limit > 2:
+        x[1::2] /= 4  # These tokens' gates lie on the activation's curve, which large gates hide.
     return {
-        "x": make.normal(tokens, layer.hidden, std=max(layer.function.limit / 2, 1.0) if awkward else 1.0),
+        "x": x,
         "routes": routes,
         "weights": make.normal(tokens, layer.top_k, dtype=torch.float32),
         "gate_up": gate_up,
@@ -86,14 +89,17 @@ _OF_BLOCK_LOADS = (
 
 
 def checked(spec: ExpertLayer) -> list[Case]:
-    """Uses fewer and smaller experts, which select the same kernels. The last batch needs the two-launch sort."""
+    """Uses fewer and smaller experts, which select the same kernels.
+
+    The third batch leaves blocks of 64 over half full, and the last one needs the two-launch sort.
+    """
     experts = max(3, cdiv(spec.top_k, 4))
     layer = dataclasses.replace(
         spec, experts=experts, hidden=smaller(spec.hidden), intermediate=smaller(spec.intermediate)
     )
     if spec.columns:
         layer = dataclasses.replace(layer, columns=(smaller(spec.columns[0]), smaller(spec.columns[1])))
-    pairs = 1, max(spec.top_k, experts) + 1, BLOCKS[16] * experts + 1, BLOCKS[64] * experts + 1
+    pairs = 1, max(spec.top_k, experts) + 1, 64 * experts, BLOCKS[64] * experts + 1
     return [_case(layer, cdiv(count, spec.top_k), hooked) for hooked in {False, spec.adapted} for count in pairs]
 
 

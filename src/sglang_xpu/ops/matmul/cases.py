@@ -83,7 +83,7 @@ def edges(qtype: str) -> list[Case]:
     all_codes = {"outputs": _rows_for_every_code(usual), "columns": 256, "form": usual, "every_code": True}
     return [
         *(
-            case(build, dtype, rows=rows, outputs=32, columns=2304, form=usual, bias=dtype == FP16)
+            case(build, dtype, rows=rows, outputs=32, columns=2304, form=usual, bias=dtype != BF16)
             for dtype, rows in itertools.product(FLOATS, (1, 3))
         ),
         *(
