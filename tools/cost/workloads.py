@@ -31,6 +31,7 @@ from sglang_xpu.weights.codecs.int4 import Int4
 from sglang_xpu.weights.codecs.int8 import Int8
 from sglang_xpu.weights.codecs.mxfp4 import Mxfp4
 from sglang_xpu.weights.codecs.nvfp4 import Nvfp4
+from sglang_xpu.weights.gguf import blocks
 
 Value = TypeVar("Value")
 
@@ -61,6 +62,7 @@ FORMATS = {
     "mxfp4": (Mxfp4(), BF16),
     "nvfp4": (Nvfp4(), BF16),
 }
+GGUF_FORMATS = {kind.lower(): (blocks.codec(kind), BF16) for kind in blocks.TYPES if kind != "MXFP4"}
 
 
 @dataclass(frozen=True)
@@ -140,14 +142,14 @@ def _gdn_step(model: str, requests: str) -> Workload:
 
 
 def _dense(format_name: str, shape: str, rows: str) -> Workload:
-    (form, dtype), (outputs, columns) = _choose(FORMATS, format_name), map(_count, shape.split("x"))
+    (form, dtype), (outputs, columns) = _choose(FORMATS | GGUF_FORMATS, format_name), map(_count, shape.split("x"))
     sizes = {"rows": _count(rows), "outputs": outputs, "columns": columns, "form": form}
     # The ops of all the formats share one wrapper.
     return Workload(ops.declared()["quant.int4"], case(quant_cases.build, dtype, **sizes))
 
 
 def _experts(format_name: str, model: str, tokens: str) -> Workload:
-    form, dtype = _choose(FORMATS, format_name)
+    form, dtype = _choose(FORMATS | GGUF_FORMATS, format_name)
     layer = dataclasses.replace(_choose(EXPERTS, model), dtype=dtype, formats=(form, form))
     return Workload(ops.declared()["experts"], case(experts_cases.build, dtype, layer=layer, tokens=_count(tokens)))
 

@@ -93,7 +93,7 @@ class TwoLevels(Scales):
 
 @triton.jit
 def _product_of_halves(entries: tl.tuple, HALF: tl.constexpr) -> tl.tensor:
-    BITS: tl.constexpr = entries[0].dtype.primitive_bitwidth // 2
+    BITS: tl.constexpr = 8 if entries[0].dtype == tl.int16 else 4
     of_group = entries[0].to(tl.int32) >> HALF * BITS & (1 << BITS) - 1
     of_block = (entries[1] >> HALF * 16).to(tl.int16).to(tl.float16, bitcast=True)
     return of_group.to(tl.float32) * of_block.to(tl.float32)
