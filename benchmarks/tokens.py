@@ -1,4 +1,4 @@
-"""Times a whole decode step of three models in int4, with and without adapters, and with SGLang's kernels.
+"""Times a whole decode step of four models in int4, with and without adapters, and with SGLang's kernels.
 
 python -m benchmarks.tokens
 
@@ -14,10 +14,12 @@ from pathlib import Path
 from benchmarks import _qwen3_5, _results
 from sglang_xpu import integration
 from sglang_xpu.bench import checkpoints, shapes, tokens
+from sglang_xpu.bench.batches import Load
 from sglang_xpu.bench.limits import measure_limits
 from sglang_xpu.bench.tokens import Setup
 
 CONTEXT = 32768
+LOADS = sorted([*tokens.LOADS, Load(4, 1024)], key=lambda load: (load.context, load.requests))
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 INT4 = {"quantization": "int4"}  # gives the same layout as GPTQ above
 THEIRS = "quant=sglang,experts=sglang,paged_attention=sglang"
@@ -51,7 +53,11 @@ def hybrid(folder, layers):
     return ours("Qwen3.5-27B", _qwen3_5.write(folder, _qwen3_5.LARGE, layers or 64))
 
 
-MODELS = {"llama": llama, "moe": moe, "hybrid": hybrid}
+def hybrid_moe(folder, layers):
+    return ours("Qwen3.5-35B-A3B", _qwen3_5.write(folder, _qwen3_5.MOE, layers or 40))
+
+
+MODELS = {"llama": llama, "moe": moe, "hybrid": hybrid, "hybrid_moe": hybrid_moe}
 
 
 def setups(folder, name, layers, cache):
@@ -71,7 +77,7 @@ def main():
     for name in args.models:
         with tempfile.TemporaryDirectory() as scratch:
             chosen = setups(Path(scratch), name, args.layers, args.cache)
-            measured = tokens.measure(chosen, limits, side_by_side=args.side_by_side)
+            measured = tokens.measure(chosen, limits, LOADS, side_by_side=args.side_by_side)
             rows = _results.shown(map(dataclasses.asdict, measured))
         output = args.output.with_stem(f"{args.output.stem}_{name}")
         _results.save(output, **dataclasses.asdict(limits), layers=args.layers, rows=rows)
