@@ -69,7 +69,17 @@ def test_a_model_that_does_not_fit_is_told_what_would(tmp_path):
     memory, *_ = examine(model, tmp_path).survey()
     assert memory.status == "refused" and "--quantization int4 rounds" in memory.detail
     memory, form, _ = examine(model, tmp_path, "--quantization", "int4").survey()
-    assert memory.status == "right" and "int4/128, by onednn" in form.detail
+    assert memory.status == "right" and "int4/128, by onednn" in form.detail and "the head in int8" in form.detail
+
+
+@pytest.mark.full
+def test_a_miniature_with_a_tied_head_is_rounded_as_the_flag_says_and_loses_nothing(tmp_path):
+    recipe = common.Recipe("llama", common.heads(2048, 32, 8, intermediate_size=8192) | {"tie_word_embeddings": True})
+    examination = examine(trying.write(recipe, tmp_path / "model"), tmp_path, "--quantization", "fp8")
+    _, form, *_ = examination.survey()
+    assert "the embedding in int8" in form.detail and examination.facts["codes"] == ["fp8"]
+    found = statuses(examination.trials(examination.miniature()[0]))
+    assert found["text"] == "right" and not {"wrong", "fails"} & set(found.values()) and "format" not in found
 
 
 @pytest.mark.full

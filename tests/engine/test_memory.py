@@ -62,6 +62,17 @@ def test_weights_that_do_not_fit_are_refused_with_the_shortfall_and_a_flag(tmp_p
 
 
 @pytest.mark.full
+def test_quantised_weights_that_do_not_fit_are_counted_with_their_head_in_8_bits(tmp_path):
+    """Each layer takes 0.203 GiB, the embedding 0.98 and the head 0.49. The card fills only as the last two come."""
+    model = checkpoints.write_model(tmp_path / "model", shapes.LLAMA_8B, layers=54)
+    with (
+        pytest.raises(EngineError, match=r"the weights take 12\.4"),
+        serve(model, load_format="dummy", dtype="float16", quantization="fp8", **UNSIZED),
+    ):
+        pass
+
+
+@pytest.mark.full
 def test_weights_that_leave_no_cache_are_refused_too_and_offloading_serves():
     model, tight = models.llama(vocab_size=100_000), UNSIZED | {"mem_fraction_static": 0.003}
     with pytest.raises(EngineError, match=r"this model needs 0\.3 GiB more"), serve(model, **tight):

@@ -6,7 +6,20 @@ import pytest
 import torch
 import transformers
 
-from tests.harness import QUICK, TOLERANCE, TORCH, EngineError, drafts, full, models, quantised, reference, serve
+from sglang_xpu import integration
+from tests.harness import (
+    QUICK,
+    TOLERANCE,
+    TORCH,
+    EngineError,
+    drafts,
+    full,
+    in_child,
+    models,
+    quantised,
+    reference,
+    serve,
+)
 from tests.harness.child import Child
 from tests.harness.quantised_loading import load
 
@@ -88,6 +101,24 @@ def test_a_tied_head_that_is_stored_again_must_be_the_same(loads, build, tmp_pat
         loads(quantised.save(build(), tmp_path / "other", weights | {HEAD: 2 * embedding}), quantization="fp8")
 
 
+def _bytes_of_a_token(model, flags):
+    integration.activate()
+    from sglang_xpu.integration.preview import traffic
+
+    return traffic.of(model, dtype="float16", **flags).dense
+
+
+@pytest.mark.full
+@pytest.mark.simulator
+@pytest.mark.parametrize("build", [models.llama, granite, models.gemma2])
+def test_a_token_reads_the_head_once_in_8_bits(build):
+    """Each row has a float32 scale. These models' projections take fp8, and their vocabulary is 256 by 64."""
+    projections = [each for name, each in quantised.tensors(build()).items() if name.endswith("_proj.weight")]
+    rows = [each.shape for each in projections] + [(256, 64)]
+    found = in_child(_bytes_of_a_token, build(), {"quantization": "fp8"})
+    assert found == sum(outputs * (inputs + 4) for outputs, inputs in rows)
+
+
 def assert_right(engine, twin, names=(None, None), **options):
     result = engine.compare(list(names), PROMPTS, model=twin, **options)
     assert result.error < TOLERANCE, result
@@ -145,6 +176,49 @@ def test_logits_and_prompt_logprobs(build, scheme, options):
     folder, twin, options = prepared(build(), scheme, **options)
     with serve(folder, env=TORCH, **options) as engine:
         assert_right(engine, twin)
+
+
+@pytest.mark.full
+def test_an_update_of_the_weights_reaches_the_graphs(tmp_path):
+    model, twin, options = prepared(tied(), "fp8")
+    weights = quantised.tensors(model)
+    updated = quantised.save(model, tmp_path / "updated", weights | {EMBEDDING: weights[EMBEDDING].flip(1)})
+    with serve(model, env=QUICK, graphs=True, **options) as engine:
+        assert_right(engine, twin)
+        assert engine.update_weights_from_disk(updated)[0]
+        assert_right(engine, quantised.rounded(updated, "fp8", dtype="float32"))
+
+
+def _used_directly(scheduler):
+    """Uses the weight as SGLang's drafts and other models do, and returns the results on the CPU."""
+    weight = scheduler.tp_worker.model_runner.model.lm_head.weight
+    results = [use(weight).cpu() for use in _uses(weight.device)]
+    for refused in weight.data_ptr, lambda: weight.mul_(2), lambda: weight[:3].fill_(0):
+        with pytest.raises(RuntimeError, match="embed_tokens"):
+            refused()
+    weight[7].copy_(weight[9].dequantised())
+    return results, weight[7].cpu()
+
+
+def _uses(device):
+    x, ids = torch.linspace(-1, 1, 256, device=device).view(2, 128), torch.tensor([[5, 0], [7, 5]], device=device)
+    return [
+        lambda weight: x @ weight[:300].T,
+        lambda weight: torch.mm(x, weight[10:30].t(), out=x.new_empty(2, 20)),
+        lambda weight: torch.nn.functional.embedding(ids, weight[10:]),
+        lambda weight: weight.data[ids],
+        lambda weight: weight[:300].norm(dim=1),
+        lambda weight: x[:, :20] @ weight[:20],
+    ]
+
+
+def test_code_that_reads_the_weight_itself_gets_its_values():
+    model, twin, options = prepared(tied(), "fp8")
+    with serve(model, env=TORCH, **options) as engine:
+        ((results, copied),) = engine.in_workers(_used_directly)
+        assert "calls norm on model.embed_tokens, which is dequantised" in engine.log
+    values = quantised.tensors(twin)[EMBEDDING]
+    torch.testing.assert_close([*results, copied], [*(use(values) for use in _uses("cpu")), values[9]])
 
 
 def _logits_of_one_row(scheduler):

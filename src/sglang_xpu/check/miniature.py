@@ -14,8 +14,8 @@ from sglang_xpu.check.findings import Unchecked
 from sglang_xpu.configuration import Fields
 
 MAX_PARAMETERS = 700_000_000
-# Weights are these values times a power of two. They are exact in bfloat16, and in int4 and fp8 if each quantisation
-# group also holds a -8, which fixes its scale. So quantising at load loses nothing.
+# Weights are these values times a power of two. They are exact in bfloat16, and in int4, int8 and fp8 if each
+# quantisation group also holds a -8, which fixes its scale. So quantising at load loses nothing.
 LEVELS = torch.tensor([-4.0, -2, -1, 0, 1, 2, 2, 4])
 LEVELS_RMS = 2.75  # including the -8 that each group gets
 

@@ -29,7 +29,7 @@ def heads(model: Module) -> list[Tensor]:
     has_head = any(is_head(*named) for named in model.named_modules(remove_duplicate=False))
     if has_head or not get_parallel().pp_group.is_last_rank:
         return found
-    return [weight for weight, holders in every.items() if any(name.endswith("embed_tokens") for name in holders)]
+    return [weight for weight, holders in every.items() if any("embed_tokens" in name.split(".") for name in holders)]
 
 
 def is_head(name: str, module: Module) -> bool:

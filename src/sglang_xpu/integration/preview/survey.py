@@ -12,16 +12,22 @@ from sglang.srt.server_args import prepare_server_args
 from sglang_xpu import device, providers
 from sglang_xpu.configuration import Fields
 from sglang_xpu.integration.core import unloaded
+from sglang_xpu.integration.core.layers import Layers
+from sglang_xpu.integration.features.quantisation import linear, vocabulary
 from sglang_xpu.integration.preview import arguments, fit
-from sglang_xpu.ops.core.spec import Specs, of_kind
+from sglang_xpu.ops.core.spec import of_kind
+from sglang_xpu.ops.embedding.spec import QuantEmbedding
 from sglang_xpu.ops.experts.spec import ExpertLayer
 from sglang_xpu.ops.matmul.spec import QuantMatmul
 from sglang_xpu.weights.codecs.plain import PLAIN
 
 
-def _formats(specs: Specs) -> list[str]:
+def _formats(layers: Layers) -> list[str]:
     """Describes each quantised weight format, with the provider that would serve it."""
-    found = {("linear layers", spec.format, f"quant.{spec.format.name}") for spec in of_kind(QuantMatmul, specs)}
+    specs, of_vocabulary = layers.specs(), tuple(vocabulary.read_specs(layers))
+    found = {("linear layers", spec.format, linear.op_name(spec.format)) for spec in linear.read_specs(layers)}
+    found |= {("the head", spec.format, linear.op_name(spec.format)) for spec in of_kind(QuantMatmul, of_vocabulary)}
+    found |= {("the embedding", spec.format, "embedding") for spec in of_kind(QuantEmbedding, of_vocabulary)}
     found |= {("experts", form, "experts") for spec in of_kind(ExpertLayer, specs) for form in spec.formats}
     for op in {op for _, form, op in found if form != PLAIN}:
         providers.fit(op, specs)
@@ -59,8 +65,8 @@ class Survey:
                 "images": bool(model.is_image_understandable_model),
                 "tp_size": parallel.tp_size,
                 "cards": parallel.tp_size * parallel.pp_size * parallel.dp_size,
-                "formats": _formats(layers.specs()),
-                "codes": sorted({spec.format.name for spec in of_kind(QuantMatmul, layers.specs())}),  # such as "int4"
+                "formats": _formats(layers),
+                "codes": sorted({spec.format.name for spec in linear.read_specs(layers)}),  # such as "int4"
                 "files": has_files,  # whether the weights files were checked
                 "lora": bool(lora.enable_lora),
                 "adapters": [each.lora_name for each in lora.lora_paths or ()],

@@ -102,9 +102,9 @@ class VocabularyWeight(Tensor):
     def t(self) -> "VocabularyWeight":
         return type(self)(self.stored, self.rows, self._like.t(), self.ndim == 2 and not self.transposed)
 
-    T = mT = property(t)  # type: ignore[assignment]
+    T = mT = property(t)
 
-    def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
         """A cast among floats is a view, whose ops compute in that dtype. A move to another device dequantises."""
         moved = self._like.new_empty(0).to(*args, **kwargs)
         if moved.device != self.device or moved.dtype not in (torch.float16, torch.bfloat16, torch.float32):
@@ -129,7 +129,7 @@ class VocabularyWeight(Tensor):
                 return _embedding(index.to(self.device) % len(self), self)
         return self.dequantised()[index]
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> "VocabularyWeight":
         return self.detach()
 
@@ -155,7 +155,7 @@ class VocabularyWeight(Tensor):
 
     # Writes
 
-    def copy_(self, source: Tensor, non_blocking: bool = False) -> "VocabularyWeight":  # type: ignore[override]
+    def copy_(self, source: Tensor, non_blocking: bool = False) -> "VocabularyWeight":
         """Loads these rows. The loads of a model's own `weight_loader` arrive here."""
         label, slot, rounds = self.stored
         if self.transposed or source.shape != self.shape:
@@ -172,14 +172,11 @@ class VocabularyWeight(Tensor):
         return self
 
     def fill_(self, value: Any) -> "VocabularyWeight":
-        """Clears rows, as a loader does to the padding of the vocabulary."""
-        if value != 0:
+        """A loader clears the padding at the end of the vocabulary, which has been zero since it was allocated."""
+        if value != 0 or self.rows.stop != self.segment.outputs:
             raise self._read_only()
         if self.rows:
-            self._window().fill_(0)
-            segment, rows = self.segment, slice(self.rows.start, self.rows.stop)
-            with audit.unwatched():
-                segment.write(rows, {name: torch.zeros_like(part) for name, part in segment.read(rows).items()})
+            self._window().fill_(0)  # shows the audit that these rows are filled
         return self
 
     def uniform_(self, *args: Any, **kwargs: Any) -> "VocabularyWeight":
