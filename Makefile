@@ -27,10 +27,14 @@ test-full: producers
 	$(BIN)/python -m tools.faults
 	$(BIN)/python -m tools.intel.execute --all
 
-producers: .venv/producers/.ready
+producers: .venv/producers/.ready .venv/producers/llama.cpp/.ready
 
 .venv/producers/.ready: $(READY)
 	$(BIN)/python -m tools.producers $(@D) $(PRODUCERS)
+	touch $@
+
+.venv/producers/llama.cpp/.ready: $(READY) tools/llama_cpp.py
+	$(BIN)/python -m tools.llama_cpp $(@D)
 	touch $@
 
 lint: $(READY)

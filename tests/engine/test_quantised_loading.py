@@ -518,15 +518,3 @@ def test_sglang_s_own_methods_are_held_to_a_whole_checkpoint_too(name, tmp_path)
         assert not child.call(load, produced(name).folder, dtype="float16").formats
         with pytest.raises(EngineError, match=f"{K}.scales is missing"):
             child.call(load, edited(produced(name), tmp_path, _drop(f"{K}.scales")).folder, dtype="float16")
-
-
-def test_gguf_is_refused(loads, tmp_path):
-    import gguf
-
-    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    with pytest.raises(EngineError) as caught:
-        loads(tmp_path / "model.gguf")
-    assert re.search("gguf.* Use a GPTQ, AWQ", str(caught.value.cause))

@@ -46,7 +46,8 @@ def load(folder, rank=0, **flags):
     context = runtime_context.create_context(args, role="scheduler", ranks=runtime_context.SpawnRanks(rank, gpu_id=0))
     with runtime_context.use_context(context), context.parallel.override(**_groups(context.parallel)):
         initialize_moe_config()
-        config, how = runtime_context.process_model_config(), LoadConfig(load_format=args.load_format)
+        config = runtime_context.process_model_config()
+        how = LoadConfig(load_format=runtime_context.get_model().load_format)
         gpu = device.module()
         gc.collect()  # frees the model from the previous call
         gpu.reset_peak_memory_stats()
@@ -57,7 +58,7 @@ def load(folder, rank=0, **flags):
             )
         peak, final = gpu.max_memory_allocated() - before, gpu.memory_allocated() - before
     scales = [(each.k_scale_float, each.v_scale_float) for each in model.modules() if hasattr(each, "k_scale_float")]
-    return Loaded(*_read(model), log.getvalue(), peak, final, scales)
+    return Loaded(*weights_of(model), log.getvalue(), peak, final, scales)
 
 
 def _groups(parallel):
@@ -72,7 +73,7 @@ def _groups(parallel):
     return {f"{kind}_group": group(kind) for kind in ("tp", "pp", "attn_tp", "attn_cp", "moe_ep", "moe_tp", "moe_dp")}
 
 
-def _read(model):
+def weights_of(model):
     weights, formats = {}, {}
     for name, each in model.named_parameters():
         if stored := getattr(each, "stored", None):  # a quantised head or embedding

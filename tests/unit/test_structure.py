@@ -35,7 +35,7 @@ MAY_IMPORT = {
     **INTEGRATION,
     "integration": CORE | INTEGRATION.keys(),
     "bench": {"base", "weights", "ops", "providers", "integration", *INTEGRATION},
-    "check": {"base", "integration.preview"},
+    "check": {"base", "weights", "integration.preview"},
     "cli": {*BELOW_INTEGRATION, "integration", *INTEGRATION, "bench", "check", "simulator"},
 }
 # Strings that spell a module's name, but that bring no code into the process.

@@ -203,6 +203,8 @@ class Examination:
         try:
             if self.facts["formats"]:
                 raise Unchecked("transformers is a reference only for weights that are not quantised")
+            if files.gguf_folder(self.model, self.given.get("revision")):
+                raise Unchecked("transformers is no reference for a GGUF file")
             if memory["shortfall"] or needed > free / 2**30:
                 raise Unchecked(f"they must fit the card, and need {needed:.0f} GiB of main memory")
             self.say("Loading the real weights with transformers")

@@ -9,6 +9,7 @@ from typing import Any
 
 from sglang_xpu import configuration
 from sglang_xpu.configuration import Fields
+from sglang_xpu.weights.refusal import Refusal
 
 LARGEST_FILE = 16 << 20
 # The largest value that `check` accepts in each of these config fields. It is far above any published model's.
@@ -28,8 +29,20 @@ class Unreadable(ValueError):
     pass
 
 
+def gguf_folder(model: str, revision: str | None) -> Path | None:
+    """Returns the folder that stands for a GGUF model, or None for any other model."""
+    from sglang_xpu.weights.gguf import folder  # it is slow to import
+
+    try:
+        return folder.for_model(model, revision)
+    except Refusal as error:
+        raise Unreadable(str(error)) from None
+
+
 def _fetch(model: str, revision: str | None) -> Path:
     path = Path(model).expanduser()
+    if not (path / "config.json").is_file():
+        path = gguf_folder(model, revision) or path
     if path.is_dir():
         if (path / "config.json").is_file():
             return path / "config.json"
@@ -37,8 +50,7 @@ def _fetch(model: str, revision: str | None) -> Path:
         is_adapter = (path / "adapter_config.json").exists()
         raise Unreadable(f"{model} has no config.json.{hint if is_adapter else ''}")
     if path.exists():
-        hint = "GGUF is not served." if path.suffix.lower() == ".gguf" else "Name the folder that holds the model."
-        raise Unreadable(f"{model} is a file. {hint}")
+        raise Unreadable(f"{model} is a file, but not a GGUF file. Name the folder that holds the model.")
     if not configuration.is_hub_name(model):
         raise Unreadable(f"There is no folder {model!r}.")
     from huggingface_hub import hf_hub_download

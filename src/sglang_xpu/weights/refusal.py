@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 SUPPORTED_FORMATS_ADVICE = (
-    "Use a GPTQ, AWQ, AutoRound, compressed-tensors, fp8 or NVFP4 checkpoint of 4 or 8 bits, "
+    "Use a GPTQ, AWQ, AutoRound, compressed-tensors, fp8 or NVFP4 checkpoint of 4 or 8 bits, a GGUF file, "
     "or the 16-bit checkpoint with --quantization int4 or fp8."
 )
 

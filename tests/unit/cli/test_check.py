@@ -38,7 +38,7 @@ def test_a_configuration_that_cannot_be_read_is_named(content, cause, tmp_path, 
 def test_what_is_not_a_model_s_folder_is_named(tmp_path, capsys):
     (tmp_path / "adapter_config.json").write_text("{}")
     (tmp_path / "model.gguf").touch()
-    for path, cause in ("", "holds an adapter"), ("model.gguf", "GGUF is not served"), ("absent", "There is no folder"):
+    for path, cause in ("", "holds an adapter"), ("model.gguf", "not a GGUF file"), ("absent", "There is no folder"):
         assert cli.main(["check", str(tmp_path / path), "--json"]) == 1
         assert cause in capsys.readouterr().err
 

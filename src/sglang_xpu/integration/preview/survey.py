@@ -20,6 +20,7 @@ from sglang_xpu.ops.embedding.spec import QuantEmbedding
 from sglang_xpu.ops.experts.spec import ExpertLayer
 from sglang_xpu.ops.matmul.spec import QuantMatmul
 from sglang_xpu.weights.codecs.plain import PLAIN
+from sglang_xpu.weights.gguf import folder
 
 
 def _formats(layers: Layers) -> list[str]:
@@ -36,6 +37,8 @@ def _formats(layers: Layers) -> list[str]:
 
 def _has_weights(args: Any) -> bool:
     """Returns whether the weights files are on disk, and would go through SGLang's usual loader."""
+    if folder.for_model(args.model_path, args.revision):
+        return args.load_format != "dummy"
     found = (path for suffix in ("safetensors", "bin", "pt") for path in Path(args.model_path).glob(f"*.{suffix}"))
     return args.load_format in ("auto", "safetensors", "pt", "mistral") and any(found)
 

@@ -3,6 +3,7 @@
 naming          finds the files that a user means
 header          reads and checks their metadata and their list of tensors
 metadata        gives typed access to one architecture's metadata
+catalogue       records which tensor holds each weight, and checks its shape
 architectures/  one file for each family. It makes the config.json, and says how to undo llama.cpp's converter.
 rope            recovers the rope parameters
 tensors         reads each tensor under its name in transformers, and in its order there

@@ -15,13 +15,16 @@ from sglang_xpu.weights.stored import QUANTISED_SUFFIXES, Scheme, StoredModule, 
 UNUSED = {"input_scale", "input_global_scale", "input_zero_point", "activation_scale", "weight_shape"}
 
 
-def gather(plan: Plan, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor | Matrix]]:
+def gather(plan: Plan, tensors: Iterable[tuple[str, Tensor | Matrix]]) -> Iterator[tuple[str, Tensor | Matrix]]:
     """Yields each quantised module as a `Matrix`, under its 16-bit weight's name, and the unquantised tensors."""
     waiting: dict[str, dict[str, tuple[str, Tensor]]] = collections.defaultdict(dict)
     schemes: dict[str, Scheme] = {}  # the scheme of each quantised module
     unquantised: dict[str, str] = {}  # for each module, a tensor that it must not have if it is quantised
     seen: set[str] = set()  # two files may hold the same tensor; files.py has checked that the copies are equal
     for name, tensor in tensors:
+        if isinstance(tensor, Matrix):  # a GGUF file holds a whole module in one tensor
+            yield name, tensor
+            continue
         module, suffix = split(name)
         if suffix in UNUSED or name in seen:
             continue

@@ -15,11 +15,6 @@ from sglang_xpu.weights.readers.rounding import ROUNDED
 from sglang_xpu.weights.refusal import unsupported
 
 
-def _refuse_gguf(model_config: Any, model_path: str, *args: Any, **kwargs: Any) -> None:
-    if str(model_path).lower().endswith(".gguf"):
-        raise unsupported("weights in the gguf format")
-
-
 def _own_file(model_config: Any) -> dict[str, Any] | None:
     path, revision = model_config.model_path, model_config.revision
     with contextlib.suppress(OSError):  # the Hub cannot be reached. Quantised weights are then refused as they load.
@@ -68,24 +63,13 @@ def _verify(verify: Callable[[Any], None], model_config: Any) -> None:
         readers.read({"quant_method": model_config.quantization} | stored)  # raises for options that we cannot serve
 
 
-UNTIL = "A platform lists the quantisation methods that it serves."
-
 SEAMS = (
-    Seam(
-        "sglang.srt.configs.model_config.ModelConfig.__init__",
-        None,
-        "before",
-        reason="GGUF has no kernels on an XPU, and for many models its configuration cannot be read either.",
-        until=UNTIL,
-        hook=_refuse_gguf,
-        serves="quant",
-    ),
     Seam(
         "sglang.srt.configs.model_config.ModelConfig._verify_quantization",
         "self",
         "around",
         reason="SGLang accepts methods that fail on an XPU only once the weights have loaded.",
-        until=UNTIL,
+        until="A platform lists the quantisation methods that it serves.",
         hook=_verify,
         serves="quant",
     ),

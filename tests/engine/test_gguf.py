@@ -1,0 +1,189 @@
+"""A GGUF file is served as transformers serves its dequantised values."""
+
+import functools
+import string
+
+import pytest
+import torch
+import transformers
+
+from sglang_xpu import configuration
+from sglang_xpu.check import process
+from sglang_xpu.check.examination import Examination
+from sglang_xpu.weights.gguf import folder
+from tests.harness import TOLERANCE, TORCH, EngineError, gguf_files, llama_cpp, models, reference, serve
+from tests.harness.child import Child
+from tests.harness.quantised_loading import load, weights_of
+from tests.harness.server import serve_http
+
+pytestmark = pytest.mark.simulator
+
+PROMPTS = [reference.prompt(40), reference.prompt(7, seed=1)]
+LETTERS = list(string.ascii_lowercase.encode())
+# llama.cpp rounds each matmul's input to 8 bits, so it may pick a token that is this far below the best.
+LLAMA_CPP_MARGIN = 0.15
+
+
+@pytest.fixture(scope="module")
+def loads():
+    with Child() as child:
+        yield functools.partial(child.call, load)
+
+
+def assert_same_weights(loads, made, tp_size=1, dtype="float32"):
+    """Returns what the last GPU loaded."""
+    for rank in range(tp_size):
+        ours, twin = (loads(path, rank, tp_size=tp_size, dtype=dtype) for path in made)
+        rounded = {name: values.to(twin.weights[name].dtype) for name, values in ours.weights.items()}
+        # A norm to which the converter added 1 has lost its last bits.
+        torch.testing.assert_close(rounded, twin.weights, rtol=1e-6, atol=2e-7)
+    return ours
+
+
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16"])
+def test_a_file_of_floats_is_an_unquantised_model(loads, kind):
+    made = gguf_files.llama({"": kind})
+    assert not assert_same_weights(loads, made).formats
+    assert loads(made.folder, quantization="int4").formats
+
+
+def test_each_gpu_loads_its_shard_of_mixed_types(loads):
+    found = assert_same_weights(loads, gguf_files.llama(), tp_size=2)
+    assert found.formats["model.layers.0.self_attn.qkv_proj.weight"].count(",") == 2
+
+
+def test_sglang_s_flags_for_gguf_are_accepted_and_other_load_formats_are_not(loads):
+    path = gguf_files.llama().folder
+    assert loads(path, quantization="gguf", load_format="gguf").formats == loads(path, load_format="dummy").formats
+    with pytest.raises(EngineError, match="--load-format pt cannot read a GGUF file"):
+        loads(path, load_format="pt")
+
+
+def test_loading_takes_little_more_memory_than_the_file(loads):
+    made = gguf_files.llama({"": "Q4_0"}, hidden_size=256, intermediate_size=512, num_hidden_layers=8)
+    found, plain = loads(made.folder, dtype="float16"), loads(made.twin, dtype="float16")
+    assert found.peak <= 1.15 * found.final + plain.final / 8 < plain.peak / 2
+
+
+def test_adapters_graphs_and_the_fused_step():
+    made = gguf_files.llama({"attn_q": "Q4_0", "attn_k": "Q4_0", "attn_v": "Q4_0", "": "Q8_0"})
+    with serve(
+        made.folder,
+        adapters={"a": models.adapter(made.twin)},
+        graphs=True,
+        env={"SGLANG_XPU_PROVIDER": "paged_attention=torch"},
+    ) as engine:
+        result = engine.compare(["a", None], PROMPTS, model=made.twin)
+        ran = engine.since_launch()
+    assert result.error < TOLERANCE < result.effect
+    assert ran.replays and {"fused.qkv", "fused.swiglu"} <= set(ran.ops)
+
+
+def test_the_file_alone_gives_chat_tools_and_sampling_defaults(tmp_path):
+    """The file has no suffix, as in Ollama's store. Its template says that calls are written as Hermes writes them."""
+    template = (
+        "{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}"
+        "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+        "{% for call in message.tool_calls or [] %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}"
+        "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    made = gguf_files.llama(metadata={"tokenizer.chat_template": template, "general.sampling.top_k": 1})
+    path = gguf_files.copy_of(made, tmp_path, name="sha256-0")
+    chat = {"model": str(path), "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
+    tool = {"name": "wave", "strict": True, "parameters": {"type": "object", "additionalProperties": False}}
+    with serve_http(path, env=TORCH) as server:
+
+        def answer(**more):
+            return server.http.post("/v1/chat/completions", json=chat | more).raise_for_status().json()
+
+        assert [model["id"] for model in server.http.get("/v1/models").json()["data"]] == [str(path)]
+        greedy = answer(temperature=0)
+        assert answer()["choices"] == greedy["choices"]
+        assert greedy["usage"]["prompt_tokens"] == 3 + len("user\nHi\nassistant\n")
+        ended = answer(logit_bias={gguf_files.TOKENS.index("<|endoftext|>"): 100})
+        assert ended["choices"][0]["finish_reason"] == "stop"
+        called = answer(
+            tools=[{"type": "function", "function": tool}],
+            tool_choice="required",
+            max_tokens=200,
+            parallel_tool_calls=False,
+        )
+        assert called["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "wave"
+
+
+@pytest.mark.full
+def test_check_reads_the_header(tmp_path):
+    process.preload()
+    findings = Examination(gguf_files.llama().folder, [], tmp_path, print).run(False)
+    found = {(each.subject, each.status) for each in findings}
+    assert {("memory", "right"), ("files", "right"), ("text", "right")} <= found
+    assert {status for _, status in found} <= {"right", "unchecked"}
+
+
+def dtype_for(name):
+    return "bfloat16" if name == "gpt_oss" else "float32"  # on an XPU, SGLang serves gpt-oss in no other
+
+
+def margins_below_the_best(engine, prompt, text):
+    """Returns how far each letter of `text` is, in logprob, below the unused letter that the engine prefers there."""
+    ids = list((prompt + text).encode())
+    options = {"return_logprob": True, "logprob_start_len": len(prompt) - 1, "token_ids_logprob": LETTERS}
+    output = engine.generate(input_ids=ids, sampling_params={"max_new_tokens": 1}, **options)["meta_info"]
+    rows = zip(output["input_token_ids_logprobs"][1:], output["input_token_logprobs"][1:], strict=True)
+    return [
+        max(logprob for logprob, token, _ in letters if chr(token) not in text[:position]) - chosen
+        for position, (letters, (chosen, *_)) in enumerate(rows)
+    ]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", llama_cpp.MODELS)
+def test_each_architecture_matches_transformers_and_llama_cpp(name):
+    made, prompt = llama_cpp.quantised(name), "THE QUICK BROWN FOX"
+    with serve(made.folder, env=TORCH, dtype=dtype_for(name)) as engine:
+        assert engine.compare([None, None], PROMPTS, model=made.twin).error < reference.bound(
+            made.twin, dtype_for(name)
+        )
+        if name not in llama_cpp.TOO_NEW_FOR_THE_PROGRAMS:
+            margins = margins_below_the_best(engine, prompt, llama_cpp.greedy_letters(made.folder, prompt, 20))
+            assert len(margins) == 20 and max(margins) < LLAMA_CPP_MARGIN and margins.count(0) >= 15
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [name for name in llama_cpp.MODELS if name != "gemma4"])
+def test_each_architecture_s_weights_on_two_gpus(loads, name):
+    """The dense Gemma 4 is left out: its layers that share a KV cache have a k and a v that nothing fills."""
+    found = assert_same_weights(loads, llama_cpp.quantised(name), tp_size=2, dtype=dtype_for(name))
+    assert found.formats and ("take 16 bits" in found.log) == (
+        name == "gpt_oss"
+    )  # SGLang never quantises its attention
+
+
+@pytest.mark.full
+def test_gpt_oss_s_configuration_is_exact():
+    """bfloat16 would hide a small fault, so transformers runs the same weights under both configurations."""
+    made, inputs = llama_cpp.quantised("gpt_oss"), reference.text(PROMPTS[0])
+    fields = configuration.parsed(folder.for_model(made.folder) / "config.json")
+    del fields["quantization_config"]
+    ours = transformers.GptOssForCausalLM.from_pretrained(made.twin, config=configuration.read(fields), dtype="float32")
+    right = reference.scores(reference.load_network(made.twin), inputs)
+    assert (reference.scores(ours, inputs) - right).abs().max() < TOLERANCE
+
+
+def draft_weights(scheduler):
+    """The draft borrows the main model's embedding and head, so only its own weights are returned."""
+    weights, _ = weights_of(scheduler.draft_worker.draft_worker.draft_runner.model)
+    return {name: values for name, values in weights.items() if not ("embed_tokens" in name or "lm_head" in name)}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+def test_the_mtp_layer_is_a_draft_model(name):
+    made, drafted = llama_cpp.quantised(name), []
+    flags = {"speculative_algorithm": "NEXTN", "speculative_num_steps": 1, "speculative_eagle_topk": 1}
+    flags |= {"speculative_num_draft_tokens": 2}
+    for path in made:
+        with serve(path, env=TORCH, **flags) as engine:
+            assert engine.compare([None], PROMPTS[:1], new_tokens=8, model=made.twin).error < TOLERANCE
+            drafted.append(engine.in_workers(draft_weights)[0])
+    torch.testing.assert_close(*drafted, rtol=1e-6, atol=2e-7)

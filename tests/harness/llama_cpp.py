@@ -1,0 +1,200 @@
+"""GGUF files from llama.cpp's own converter and llama-quantize, with twins, and llama.cpp's own greedy text.
+
+A twin is the original model with the `gguf` package's dequantised values. It owes nothing to our reading of the
+converter: every matrix element of the original is distinct, so the converter's F32 file shows where each one went.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+
+from tests.harness import gguf_files, models, rig
+from tests.harness.building import as_on_the_hub, once, variant
+from tests.harness.quantised import Made
+from tests.harness.quantised_producers import ENVIRONMENTS, SCRIPTS
+
+SOURCE, PROGRAMS = ENVIRONMENTS / "llama.cpp/source", ENVIRONMENTS / "llama.cpp/programs/bin"
+LARGEST_WEIGHT = 0.1
+
+# K-quants need rows of 256.
+WIDE = models.BASE | {"vocab_size": len(gguf_files.TOKENS), "hidden_size": 256, "intermediate_size": 256}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+HYBRID = WIDE | {"size": 64, "linear_num_value_heads": 8, "num_attention_heads": 4, "mtp_num_hidden_layers": 1}
+GEMMA = WIDE | {"tie_word_embeddings": True, "head_dim": 64, "sliding_window": 8}
+GEMMA4 = GEMMA | models.WINDOW | {"global_head_dim": 128, "vocab_size_per_layer_input": WIDE["vocab_size"]}
+
+
+def _ministral3():
+    rope = YARN | {"original_max_position_embeddings": 8, "factor": 64.0, "llama_4_scaling_beta": 0.1}
+    rope |= {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0}
+    return as_on_the_hub(hf.Ministral3Config(**WIDE, head_dim=64, rope_parameters=rope))
+
+
+def _granite():
+    scales = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_multiplier": 0.5}
+    return as_on_the_hub(hf.GraniteConfig(**WIDE | scales, logits_scaling=2.0))
+
+
+def _phi4_mini():
+    factors = {"short_factor": [1 + pair / 8 for pair in range(24)], "long_factor": [4.0] * 24}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75} | factors
+    return as_on_the_hub(hf.Phi3Config(**WIDE, original_max_position_embeddings=256, rope_parameters=rope))
+
+
+def _gemma3():
+    full = {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0}
+    rope = {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    fields = GEMMA | {"num_hidden_layers": 6, "query_pre_attn_scalar": 64}
+    return as_on_the_hub(hf.Gemma3TextConfig(**fields, rope_parameters=rope))
+
+
+def _gemma4():
+    """The last two layers share the KV cache of the first two, and have wider MLPs."""
+    layers = {"num_hidden_layers": 4, "layer_types": models.WINDOW["layer_types"] * 2, "num_kv_shared_layers": 2}
+    fields = {"hidden_size_per_layer_input": 64, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0}
+    return as_on_the_hub(hf.Gemma4TextConfig(**GEMMA4 | layers | fields), edit=_gemma4_scales)
+
+
+def _gemma4_moe():
+    experts = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 256}
+    fields = {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    return as_on_the_hub(hf.Gemma4TextConfig(**GEMMA4 | experts | fields), edit=_gemma4_scales)
+
+
+def _gemma4_scales(name, weight):
+    """The scales start at 1. Gemma 4 does not scale its scores, so its trained key norms are small."""
+    if name.endswith("k_norm.weight"):
+        return weight / 8
+    return weight + 0.2 * torch.randn_like(weight) if name.endswith(("scale", "scalar")) else weight
+
+
+def _gpt_oss():
+    """It is served only in bfloat16. Every token takes all the experts, so no rounding can change a route."""
+    fields = WIDE | models.WINDOW | {"head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 4}
+    config = hf.GptOssConfig(**fields, rope_parameters=YARN | {"truncate": False})
+    return as_on_the_hub(config, edit=_expert_biases, swiglu_limit=7.0)
+
+
+def _expert_biases(name, weight):
+    return 0.2 * torch.randn_like(weight) if name.endswith("proj_bias") else weight
+
+
+def _qwen3_5_moe():
+    return models.qwen3_5_with_draft(**HYBRID | EXPERTS, shared_expert_intermediate_size=256)
+
+
+# For each model: its recipe, and more arguments for the converter.
+MODELS = {
+    "llama3": (lambda: models.llama(**WIDE, rope_parameters=dict(gguf_files.LLAMA3_ROPE)), []),
+    "mistral": (lambda: as_on_the_hub(hf.MistralConfig(**WIDE, head_dim=128, sliding_window=None)), ["--fuse-qkv"]),
+    "ministral3": (_ministral3, []),
+    "granite": (_granite, []),
+    "qwen2": (lambda: models.qwen2(**WIDE | {"tie_word_embeddings": True}, rope_parameters=dict(YARN)), []),
+    "qwen3": (lambda: models.qwen3(**WIDE, head_dim=128), []),
+    "qwen3_moe": (lambda: models.qwen3_moe(**WIDE | EXPERTS), []),
+    "qwen3_5": (lambda: models.qwen3_5_with_draft(**HYBRID), ["--unmerged"]),
+    "qwen3_5_merged": (lambda: models.qwen3_5_with_draft(**HYBRID), []),
+    "qwen3_5_moe": (_qwen3_5_moe, ["--fuse-gate-up-exps"]),
+    "gemma3": (_gemma3, []),
+    "gemma4": (_gemma4, []),
+    "gemma4_moe": (_gemma4_moe, []),
+    "gpt_oss": (_gpt_oss, []),
+    "phi4_mini": (_phi4_mini, []),
+}
+
+TOO_NEW_FOR_THE_PROGRAMS = ("qwen3_5_merged",)  # conda-forge's build can quantise these files, but not run them
+
+
+def _require(path):
+    if not path.exists():
+        raise FileNotFoundError(f"There is no {path}. `make producers` installs it.")
+    return path
+
+
+def _run(*command):
+    done = subprocess.run(command, env=rig.plain_environment(), stdin=subprocess.DEVNULL, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
+    return done.stdout
+
+
+def _matrices(weights):
+    return [name for name in sorted(weights) if weights[name].ndim > 1 and not name.endswith(("bias", "conv1d.weight"))]
+
+
+def original(name):
+    """Returns the model's folder, with a tokenizer. No two elements of its matrices are equal."""
+
+    def change(folder):
+        weights = load_file(folder / "model.safetensors")
+        sizes = {key: weights[key].numel() for key in _matrices(weights)}
+        values = torch.linspace(-LARGEST_WEIGHT, LARGEST_WEIGHT, sum(sizes.values()), dtype=torch.float64).float()
+        assert (values.diff() > 0).all()
+        values = values[torch.randperm(len(values), generator=torch.Generator().manual_seed(0))]
+        for key, part in zip(sizes, values.split(list(sizes.values())), strict=True):
+            weights[key] = part.view_as(weights[key]).clone()
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        gguf_files.tokenizer().save_pretrained(folder)
+
+    return variant(MODELS[name][0](), "distinct", change)
+
+
+def converted(name):
+    """Returns the converter's F32 file. The converter is slow to import, so one run converts every model."""
+
+    def write(folder):
+        jobs = [
+            [original(each), "--outtype", "f32", "--outfile", f"{folder}/{each}.gguf", *more]
+            for each, (_, more) in MODELS.items()
+        ]
+        _run(sys.executable, SCRIPTS / "by_llama_cpp.py", _require(SOURCE), json.dumps(jobs))
+
+    return f"{once('converted by llama.cpp', write)}/{name}.gguf"
+
+
+def quantised(name, kind=None):
+    """Returns the file that llama-quantize makes of a model, and its twin. The default is the usual published type."""
+    kind = kind or ("MXFP4_MOE" if name == "gpt_oss" else "Q4_K_M")
+
+    def change(folder):
+        (folder / "file").mkdir()
+        _run(_require(PROGRAMS / "llama-quantize"), converted(name), folder / "file/model.gguf", kind, "1")
+        weights = load_file(folder / "model.safetensors")
+        _take_values(weights, gguf.GGUFReader(converted(name)), gguf.GGUFReader(folder / "file/model.gguf"))
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+    folder = variant(original(name), kind, change)
+    return Made(f"{folder}/file/model.gguf", folder)
+
+
+def _take_values(weights, exact, rounded):
+    """Replaces each of the original's values with what llama-quantize made of it."""
+    names, before = _matrices(weights), {tensor.name: tensor for tensor in exact.tensors}
+    values = torch.cat([weights[name].flatten() for name in names])
+    ascending, places = values.sort()
+    for tensor in rounded.tensors:
+        if tensor.tensor_type != gguf.GGMLQuantizationType.F32:
+            wanted = torch.tensor(before[tensor.name].data).flatten()
+            found = torch.searchsorted(ascending, wanted)
+            assert torch.equal(ascending[found], wanted), tensor.name
+            values[places[found]] = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)).flatten()
+    for name, part in zip(names, values.split([weights[name].numel() for name in names]), strict=True):
+        weights[name] = part.view_as(weights[name]).clone()
+
+
+def greedy_letters(path, prompt, count):
+    """Returns llama.cpp's greedy continuation of `prompt`, in which each letter from a to z may come once.
+
+    Without that limit, a random model repeats one token, which a wrong model would do too.
+    """
+    options = ["--temp", "0", "--grammar", "root ::= [a-z]+", "--ignore-eos", "-no-cnv", "--no-display-prompt"]
+    options += ["--presence-penalty", "100", "--logit-bias", "0-inf"]  # the grammar lets a zero byte through
+    sizes = ["-n", str(count), "-c", "128", "-t", "1", "--no-warmup"]
+    program = _require(PROGRAMS / "llama-completion")
+    return _run(program, "-m", Path(path), "-p", prompt, *options, *sizes).decode().strip()
