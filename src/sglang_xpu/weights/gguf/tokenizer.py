@@ -1,4 +1,7 @@
-"""Writes the tokenizer and the chat template that a GGUF file's metadata holds, as transformers reads them."""
+"""Writes the tokenizer and the chat template that a GGUF file's metadata holds, as transformers reads them.
+
+A file leaves much about its special tokens unsaid. The rules here are those with which llama.cpp fills the gaps.
+"""
 
 import json
 from collections.abc import Mapping
@@ -6,77 +9,134 @@ from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import Tokenizer, pre_tokenizers, processors
-from transformers.integrations.gguf import gguf_tokenizer_mapping as builders
+from tokenizers import AddedToken, processors
 
-from sglang_xpu.errors import brief
+from sglang_xpu.weights.gguf import vocabulary
 from sglang_xpu.weights.gguf.metadata import Metadata
 from sglang_xpu.weights.refusal import Refusal
 
 SPECIAL_IDS = {"bos": "bos_token_id", "eos": "eos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}
-# These split off each digit, and then split as GPT-2 does. transformers does not know them.
-DIGITS_FIRST = ("smollm", "refact", "starcoder")
-# llama.cpp starts a text with BOS for these vocabularies, unless the file says otherwise.
-ADDS_BOS = ("llama", "gemma4", "llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")
-# llama.cpp ends an answer at any of these, because a file records only one of the model's end tokens.
-END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "</s>"}
+END_IDS = {name: f"{name}_token_id" for name in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")}
+SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}  # unless the file names others
+# An answer ends at any of these, because a file records only one of the model's end tokens.
+END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<EOT>"}
 END_TOKENS |= {"<|return|>", "<|call|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"}
+END_TOKENS |= {"<｜end▁of▁sentence｜>"}  # noqa: RUF001
+END_TOKENS |= {"<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"}
+# These give gpt-oss's answers their structure, so they are never left out of the text.
+HARMONY_MARKERS = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"}
 
 
 def _tokens(values: Mapping[str, Any]) -> list[str]:
     tokens = values.get("tokenizer.ggml.tokens")
     if not (isinstance(tokens, list) and tokens and isinstance(tokens[0], str)):
         raise Refusal("its metadata has no list of strings in tokenizer.ggml.tokens.")
-    return tokens
+    return [text or f"[EMPTY_{token}]" for token, text in enumerate(tokens)]
+
+
+def _kinds(values: Mapping[str, Any], tokens: list[str]) -> list[int]:
+    """Returns each token's `TokenType`. Converters often fail to mark an end token as a control token."""
+    metadata = Metadata(values, "tokenizer.ggml")
+    stored = metadata.sizes("token_type", len(tokens))
+    if not set(stored) <= set(TokenType):
+        raise metadata.wrong("token_type", f"integers from {min(TokenType):d} to {max(TokenType):d}")
+    corrected = dict.fromkeys(END_TOKENS, TokenType.CONTROL)
+    if "<|return|>" in tokens and "<|call|>" in tokens:
+        corrected |= dict.fromkeys(HARMONY_MARKERS, TokenType.USER_DEFINED)
+    return [corrected.get(text, kind) for text, kind in zip(tokens, stored, strict=True)]
 
 
 def special_ids(values: Mapping[str, Any], keys: Mapping[str, str] = SPECIAL_IDS) -> dict[str, int]:
-    """Returns the ids of those special tokens that the file names, under the names that `keys` gives them."""
+    """Returns the ids of those special tokens that the file has, under the names that `keys` gives them."""
     metadata, count = Metadata(values, "tokenizer.ggml"), len(_tokens(values))
-    ids = {name: metadata.size(key, least=0) for name, key in keys.items() if key in metadata}
+    defaults = SENTENCEPIECE_IDS if metadata.text("model") == "llama" else {}
+    ids = {name: metadata.size(key, defaults.get(name, -1), least=0) for name, key in keys.items()}
     for name, token in ids.items():
         if token >= count:
             raise metadata.wrong(keys[name], f"less than {count}, the number of tokens")
-    return ids
+    return {name: token for name, token in ids.items() if token >= 0}
 
 
 def end_tokens(values: Mapping[str, Any]) -> list[int]:
     """Returns the ids that end an answer."""
-    named = special_ids(values, {name: f"{name}_token_id" for name in ("eos", "eot", "eom")})
-    kinds = Metadata(values, "tokenizer.ggml").sizes("token_type", len(_tokens(values)))
-    found = {text: token for token, text in enumerate(_tokens(values)) if text in END_TOKENS}
-    found = {text: token for text, token in found.items() if kinds[token] != TokenType.NORMAL}
-    if "<|return|>" in found:  # in gpt-oss's format, <|end|> ends one message of an answer
-        found.pop("<|end|>", None)
-    return list(dict.fromkeys([*named.values(), *found.values()]))
-
-
-def _build(values: Mapping[str, Any], kind: str, splitter: str) -> Tokenizer:
-    if kind == "gpt2" and splitter not in ("gpt-2", *DIGITS_FIRST, *builders.GGUF_PRE_TOKENIZER_SPLITS):
-        raise Refusal(f"its tokenizer.ggml.pre is {splitter!r:.40}, and we do not know how that splits a text.")
-    names = builders.GGUF_TOKENIZER_MAPPING["tokenizer"]
-    fields = {name: values[f"tokenizer.{key}"] for key, name in names.items() if f"tokenizer.{key}" in values}
-    try:
-        tokenizer, _ = builders.convert_gguf_tokenizer(values["general.architecture"], fields)
-    except Exception as error:  # the tokenizers package raises plain Exceptions
-        raise Refusal(f"the tokenizer in its metadata cannot be built: {brief(error)}") from None
-    if splitter in DIGITS_FIRST:
-        steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    return tokenizer
+    tokens = _tokens(values)
+    # "</s>" ends an answer only if the file marks it as a control token. For Qwen and Gemma, it is a tag of HTML.
+    texts, kinds = END_TOKENS | {"</s>"}, _kinds(values, tokens)
+    found = [token for token, text in enumerate(tokens) if text in texts and kinds[token] == TokenType.CONTROL]
+    return list(dict.fromkeys([*special_ids(values, END_IDS).values(), *found]))
 
 
 def write(values: Mapping[str, Any], folder: Path) -> None:
     """Writes tokenizer.json, tokenizer_config.json and chat_template.jinja. `values` is the file's metadata."""
-    metadata, tokens, ids = Metadata(values, "tokenizer"), _tokens(values), special_ids(values)
-    kind, splitter = metadata.text("ggml.model"), metadata.text("ggml.pre", "default")
-    tokenizer = _build(values, kind, splitter)
-    if metadata.flag("ggml.add_bos_token", kind in ADDS_BOS or splitter in ADDS_BOS) and "bos" in ids:
-        bos = {"id": "bos", "ids": [ids["bos"]], "tokens": [tokens[ids["bos"]]]}
-        tokenizer.post_processor = processors.TemplateProcessing("bos $A", "bos $A bos $B", [bos])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    metadata, tokens, ids = Metadata(values, "tokenizer.ggml"), _tokens(values), special_ids(values)
+    kinds = _kinds(values, tokens)
+    # The converter pads the vocabulary to the embedding's rows. An id that the tokenizer lacks decodes to nothing.
+    while len(tokens) > max(ids.values(), default=0) + 1 and kinds[-1] == TokenType.UNUSED:
+        tokens.pop()
+        kinds.pop()
+    tokenizer = vocabulary.build(metadata, tokens, kinds)
+    tokenizer.add_tokens(_added_tokens(values, tokens, kinds))
+    added = _added_around_text(metadata, ids)
+    if added:
+        single = [piece for piece in ("bos", "$A", "eos") if piece in (*added, "$A")]
+        pair = single + [piece.replace("$A", "$B") for piece in single]
+        pieces = [{"id": name, "ids": [ids[name]], "tokens": [tokens[ids[name]]]} for name in added]
+        tokenizer.post_processor = processors.TemplateProcessing(single, pair, pieces)
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-    config |= {f"{name}_token": tokens[token] for name, token in ids.items()}
+    config |= {f"{name}_token": tokens[token] for name, token in ids.items() if _is_named(name, kinds[token], added)}
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
-    if template := metadata.text("chat_template", ""):
+    if template := _chat_template(values, tokens[ids["bos"]] if "bos" in added else ""):
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+
+
+def _is_named(name: str, kind: int, added: list[str]) -> bool:
+    """transformers hides every token that the config names, and Qwen's files give "," as a BOS that is never used."""
+    return kind != TokenType.NORMAL or name in ("eos", *added)
+
+
+def _added_tokens(values: Mapping[str, Any], tokens: list[str], kinds: list[int]) -> list[AddedToken]:
+    """Returns the tokens that are found in a text before it is split into words. Decoding can skip the special ones."""
+    name = Metadata(values, "general").text("name", "").lower()
+    is_phi3 = "phi-3" in name or "phi3" in name  # its markers swallow the white space that follows them
+    return [
+        AddedToken(
+            text,
+            special=kind != TokenType.USER_DEFINED,
+            normalized=False,
+            rstrip=is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
+        for text, kind in zip(tokens, kinds, strict=True)
+        if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+    ]
+
+
+def _added_around_text(metadata: Metadata, ids: Mapping[str, int]) -> list[str]:
+    """Returns which of "bos" and "eos" are added to every text."""
+    model = metadata.text("model")
+    # The pre-tokenizers that keep whole words are Llama 3's and Mistral's, whose models need BOS.
+    by_default = model == "llama" or metadata.text("pre", "default") in vocabulary.WHOLE_WORDS
+    adds_bos = metadata.flag("add_bos_token", by_default) or model == "gemma4"  # Gemma 4's early files say no
+    added = [name for name, adds in (("bos", adds_bos), ("eos", metadata.flag("add_eos_token", False))) if adds]
+    for name in added:
+        if name not in ids:
+            raise Refusal(f"its texts need a {name.upper()} token, but it has no tokenizer.ggml.{SPECIAL_IDS[name]}.")
+    return added
+
+
+def _chat_template(values: Mapping[str, Any], bos: str) -> str:
+    """Returns one template for all requests, or "". `bos` is the token that must start a prompt, if any."""
+    metadata = Metadata(values, "tokenizer")
+
+    def read(key: str) -> str:
+        # llama.cpp adds BOS to a rendered prompt, so a file's template may leave it out. SGLang adds none.
+        template = metadata.text(key, "")
+        lacks_bos = template and bos and bos not in template and "bos_token" not in template
+        return "{{ bos_token }}" + template if lacks_bos else template
+
+    plain, with_tools = read("chat_template"), read("chat_template.tool_use")
+    if not (plain and with_tools):
+        return plain or with_tools
+    # Jinja drops a template's last newline, and transformers has it drop the newline after each tag.
+    plain, with_tools = plain.removesuffix("\n"), with_tools.removesuffix("\n")
+    return "{% if tools %}\n" + with_tools + "{% else %}\n" + plain + "{% endif %}"
