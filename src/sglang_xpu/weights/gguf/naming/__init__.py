@@ -14,9 +14,8 @@ def find(model: str, revision: str | None = None, download_dir: str | None = Non
     path, (untagged, _, tag) = os.path.expanduser(model), model.rpartition(":")
     if os.path.exists(path):
         return local.find(path)
-    if "/" not in tag and os.path.isdir(folder := os.path.expanduser(untagged)):
-        if source := local.find(folder, tag):
-            return source
+    if os.path.isdir(folder := os.path.expanduser(untagged)) and (source := local.find(folder, tag)):
+        return source
     if hub.is_cached_ordinary_model(model, revision, download_dir):
         return None
     if source := ollama.find(model):

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 import httpx
 import huggingface_hub
+from huggingface_hub import constants
 from huggingface_hub.errors import CacheNotFound, HfHubHTTPError
 
 from sglang_xpu import configuration
@@ -92,7 +93,7 @@ def _download(repo: str, file: str, revision: str | None, cache: str | None) -> 
 def _cached_files(repo: str, revision: str, cache: str | None) -> dict[str, Path]:
     """Maps the name of each file of this revision that has been downloaded to its path."""
     try:
-        repos = huggingface_hub.scan_cache_dir(cache).repos
+        repos = huggingface_hub.scan_cache_dir(cache or constants.HF_HUB_CACHE).repos
     except CacheNotFound:
         return {}
     return {
