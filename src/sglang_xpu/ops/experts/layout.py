@@ -24,7 +24,7 @@ class Nonlinearity(NamedTuple):
 SILU = Nonlinearity()
 
 # A hook takes a matmul's inputs, its results [tokens, top_k, outputs], the routing weights and the routes. It adds to
-# the results in place.
+# the results in place, and must not depend on them, because it may be given zeros that are added in later.
 Hook = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
 

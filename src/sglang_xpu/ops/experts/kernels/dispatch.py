@@ -66,12 +66,15 @@ def _limit_and_alpha(function: Nonlinearity | None) -> tuple[float, float]:
     return (function.limit or math.inf, function.alpha) if function else (0.0, 0.0)
 
 
-def _by_rows(x: Tensor, matmul: Matmul, routes: Tensor, choices: int = 1, scale: float = 1.0) -> Tensor:
-    """Returns the results of unsorted pairs, summed `choices` at a time, and scaled."""
+def _by_rows(
+    x: Tensor, matmul: Matmul, routes: Tensor, choices: int = 1, scale: float = 1.0, updates: Tensor | None = None
+) -> Tensor:
+    """Returns the results of unsorted pairs, summed `choices` at a time with any `updates`, and scaled."""
     weight, (rows, inputs), count = matmul.weight, x.shape, routes.numel()
     launch, out = plans.row(weight.codec, matmul.function, choices), x.new_empty((count // choices, matmul.width))
     grid = matmul.tiles_across(launch.constants["OUTPUTS"]), count // choices
-    launch(grid, x, out, *matmul.arguments(), weight.order, inputs, count // rows, routes, weight.experts, scale)
+    routing = count // rows, routes, weight.experts
+    launch(grid, x, out, *matmul.arguments(), weight.order, inputs, *routing, scale, updates)
     return out
 
 
@@ -106,9 +109,11 @@ def _multiply(x: Tensor, matmul: Matmul, pairs: Pairs) -> Tensor:
     return out
 
 
-def _activate(both: Tensor, width: int, function: Nonlinearity) -> Tensor:
+def _activate(both: Tensor, width: int, function: Nonlinearity, updates: Tensor | None) -> Tensor:
+    """Returns the activation of `both`, and zeroes `updates` if it is given."""
     launch, out = plans.activation(function), both.new_empty((len(both), width))
-    launch((len(both), cdiv(width, launch.constants["ELEMENTS"])), both, out, width, *_limit_and_alpha(function))
+    grid, hidden = (len(both), cdiv(width, launch.constants["ELEMENTS"])), 0 if updates is None else updates.shape[2]
+    launch(grid, both, out, width, *_limit_and_alpha(function), updates, hidden)
     return out
 
 
@@ -133,7 +138,13 @@ def experts(
     if hooks:
         both = _multiply(x, Matmul(gate_up), pairs)
         hooks.after_gate_up(x, both.view(tokens, top_k, -1), weights, routes)
-        inner = _activate(both, first.width, function)
+        updates = x.new_empty((tokens, top_k, down.outputs)) if block == plans.UNSORTED else None
+        inner = _activate(both, first.width, function, updates)
+        if updates is not None:
+            # The hook goes first, so that down can still sum a token's experts. One expert's short row would leave
+            # most of the row kernel's threads idle.
+            hooks.after_down(inner, updates, weights, routes)
+            return _by_rows(inner, second, pairs.routes, top_k, scale, updates)
         results = _multiply(inner, second, pairs)
         hooks.after_down(inner, results.view(tokens, top_k, -1), weights, routes)
     elif block == plans.UNSORTED:

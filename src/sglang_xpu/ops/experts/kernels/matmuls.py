@@ -81,6 +81,7 @@ def expert_row(
     routes: tl.tensor,
     experts: tl.int32,
     scale: tl.float32,
+    updates: tl.tensor,
     CODEC: tl.constexpr,
     FUNCTION: tl.constexpr,
     PAIRING: tl.constexpr,
@@ -91,6 +92,7 @@ def expert_row(
     """Computes each row of `out` [rows, width] as the sum over CHOICES pairs, without `tl.dot`.
 
     Each row of x serves `pairs_per_x` consecutive pairs. A program owns a row of `out`, and OUTPUTS rows of the weight.
+    `updates` [rows * CHOICES, width], if given, are added to the sum before it is scaled.
     """
     row = tl.program_id(1).to(tl.int64)
     n, real, column = _weight_rows(tl.program_id(0), width, PAIRING, OUTPUTS)
@@ -103,6 +105,9 @@ def expert_row(
         x, tensors, order, bias, routes, routing_weights, n, real, experts, outputs, columns, inputs,
         CODEC, CHOICES, SPANS,
     )  # fmt: skip
+    if updates is not None:
+        for CHOICE in tl.static_range(CHOICES):
+            total += tl.load(updates + (row * CHOICES + CHOICE) * width + n, real, 0.0).to(tl.float32)
     total = _epilogue(total[None, :], limit, alpha, FUNCTION, PAIRING) * scale
     tl.store(out + row * width + column[None, :], cast_reduced(total, out.dtype.element_ty), column[None, :] < width)
 
@@ -292,11 +297,16 @@ def expert_activation(
     width: tl.tensor,
     limit: tl.float32,
     alpha: tl.float32,
+    updates: tl.tensor,
+    hidden: tl.tensor,
     FUNCTION: tl.constexpr,
     PAIRING: tl.constexpr,
     ELEMENTS: tl.constexpr,
 ) -> None:
-    """Applies the activation in its own launch, for when a hook has changed the first matmul's result."""
+    """Applies the activation in its own launch, for when a hook has changed the first matmul's result.
+
+    It also zeroes `updates` [pairs, hidden], if given, for the second hook to add to. That saves a launch.
+    """
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * ELEMENTS + tl.arange(0, ELEMENTS)
     both += row * (width if PAIRING == "ungated" else 2 * width) + (2 * column if PAIRING == "alternate" else column)
     up = None
@@ -304,3 +314,6 @@ def expert_activation(
         up = tl.load(both + (1 if PAIRING == "alternate" else width), column < width, 0.0).to(tl.float32)
     total = _activate(tl.load(both, column < width, 0.0).to(tl.float32), up, limit, alpha, FUNCTION)
     tl.store(out + row * width + column, total.to(out.dtype.element_ty), column < width)
+    if updates is not None:
+        for first in range(0, hidden, tl.num_programs(1) * ELEMENTS):
+            tl.store(updates + row * hidden + first + column, 0.0, first + column < hidden)
