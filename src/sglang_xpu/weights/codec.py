@@ -27,10 +27,11 @@ class Part(NamedTuple):
     dtype: torch.dtype
     span: int  # the number of columns that share one value: 1 for codes, and 0 for a whole row
     layout: Layout
+    per_row: int = 1  # the number of values in a row, if the span is 0
 
     def width(self, columns: int) -> int:
         """Returns the number of values in a row. The last one may cover fewer columns than the others."""
-        return math.ceil(columns / self.span) if self.span else 1
+        return math.ceil(columns / self.span) if self.span else self.per_row
 
     def storage(self, shape: Sequence[int]) -> Storage:
         """Returns the shape and dtype of this part's tensor, for a weight of [(experts,) outputs, columns]."""

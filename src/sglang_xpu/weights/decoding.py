@@ -28,6 +28,10 @@ class Decoder:
 
     The other functions take `(entries, DTYPE)`, where `entries` has each table's entry for the weights at hand. They
     must round nothing. A scale is fastest in DTYPE, if it is exact there. A term whose function is None is left out.
+
+    With a codebook, which is the segment's last tensor, the planes have only a code's high bits, and the low 7 are
+    looked up. `word(entries, quarter)` returns the index of the int32 word that has them for a quarter of a slice. Its
+    bytes are for columns 0, 2, 1 and 3 of those four, so that a mask gives a pair of codes.
     """
 
     planes: tuple[int, ...]  # the bits of each plane, lowest first; none if the weights are not quantised
@@ -37,11 +41,13 @@ class Decoder:
     scale: Any = None
     minimum: Any = None
     row_scale: Any = None  # it may use only tables whose span is 0
+    word: Any = None
+    codebook: int = 0  # its number of words
     # Triton's cache on disk keys a constexpr by its repr, which must therefore change with the functions' source.
     sources: str = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        functions = self.numbers, self.zero, self.scale, self.minimum, self.row_scale
+        functions = self.numbers, self.zero, self.scale, self.minimum, self.row_scale, self.word
         object.__setattr__(self, "sources", "".join(getattr(each, "cache_key", "")[:8] for each in functions))
 
     @property

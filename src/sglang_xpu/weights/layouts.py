@@ -57,6 +57,21 @@ class Transposed(Layout):
         return tensor[..., rows].mT
 
 
+class Codebook(Layout):
+    """[width], for values that every row shares."""
+
+    def storage(self, rows: int, width: int, dtype: torch.dtype) -> Storage:
+        return (width,), dtype
+
+    def write(self, tensor: Tensor, rows: slice, values: Tensor) -> None:
+        if values.shape[-2]:
+            tensor.copy_(values[..., 0, :])
+
+    def read(self, tensor: Tensor, rows: slice | Tensor, width: int) -> Tensor:
+        count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+        return tensor[..., None, :].expand(*tensor.shape[:-1], count, width)
+
+
 @dataclass(frozen=True)
 class Plane(Layout):
     """int16 [rows, words], for codes of 1, 2, 4 or 8 bits. This is how the matmul kernels read codes.
@@ -91,4 +106,4 @@ def unpack_nibbles(data: Tensor) -> Tensor:
     return torch.stack([data & 15, data >> 4], -1).flatten(-2)
 
 
-ROWS, TRANSPOSED = Rows(), Transposed()
+ROWS, TRANSPOSED, CODEBOOK = Rows(), Transposed(), Codebook()

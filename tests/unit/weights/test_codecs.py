@@ -9,6 +9,7 @@ from sglang_xpu.ops.core.cases import Maker
 from sglang_xpu.ops.matmul.cases import random_weight
 from sglang_xpu.weights.codecs import CODECS
 from sglang_xpu.weights.codecs._ggml import GgmlCodec
+from sglang_xpu.weights.codecs.codebook_quants import CodebookCodec
 from sglang_xpu.weights.codecs.int4 import Int4
 from sglang_xpu.weights.codecs.int8 import Int8
 from sglang_xpu.weights.weight import Segment, Weight, on_device
@@ -41,7 +42,9 @@ def defined(codec, parts):
 
 
 # test_gguf_blocks.py holds ggml's formats to the `gguf` package.
-@pytest.mark.parametrize("codec", [each for each in VARIANTS if not isinstance(each, GgmlCodec)], ids=str)
+@pytest.mark.parametrize(
+    "codec", [each for each in VARIANTS if not isinstance(each, GgmlCodec | CodebookCodec)], ids=str
+)
 def test_the_torch_decoder_follows_the_definition(codec, device):
     every_code = codec.every_code(COLUMNS, torch.Generator().manual_seed(0))
     for parts in every_code, random_weight(Maker("cpu", torch.bfloat16), codec, 3, 40, COLUMNS).read():
@@ -55,6 +58,8 @@ def test_the_torch_decoder_follows_the_definition(codec, device):
 def test_the_case_has_every_code_at_about_one_size(codec):
     parts = codec.every_code(COLUMNS, torch.Generator().manual_seed(0))
     codes = codec.codes(parts) if isinstance(codec, GgmlCodec) else parts["codes"]
+    if isinstance(codec, CodebookCodec):
+        codes = codes << 7 | codec.magnitudes(parts)
     assert len(codes.unique()) == 2**codec.bits - (2 if codec.name == "fp8" else 0)  # fp8 has two NaNs
     sizes = codec.decode(parts).abs().amax(1)
     assert sizes.max() <= 4 * sizes[sizes > 0].min() and (sizes > 0).float().mean() >= min(0.8, 1 - 2**-codec.bits)

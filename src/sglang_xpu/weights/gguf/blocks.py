@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from sglang_xpu.weights.codec import Codec, Parts
+from sglang_xpu.weights.codecs.codebook_quants import Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs, codebook_of
 from sglang_xpu.weights.codecs.int4 import Int4
 from sglang_xpu.weights.codecs.int8 import Int8
 from sglang_xpu.weights.codecs.iq1 import Iq1M, Iq1S
@@ -31,7 +32,12 @@ def _fields(data: Tensor, bits: int, run: int = 1) -> Tensor:
 
 def _as(data: Tensor, dtype: torch.dtype) -> Tensor:
     """Reads bytes as a wider type. They are copied, because a block's fields are not aligned."""
-    return data.clone(memory_format=torch.contiguous_format).flatten().view(dtype).view(*data.shape[:-1], -1)
+    return (
+        data.clone(memory_format=torch.contiguous_format)
+        .flatten()
+        .view(dtype)
+        .view(*data.shape[:-1], data.shape[-1] // dtype.itemsize)
+    )
 
 
 def _half(data: Tensor) -> Tensor:
@@ -129,6 +135,63 @@ def _iq4_xs(blocks: Tensor) -> Parts:
     return {"codes": _fields(codes, 4, 16), "scales": scales, "block_scales": _half(of_block)}
 
 
+def _from_codebook(kind: str, signs: Tensor, indices: Tensor, scales: Tensor, of_block: Tensor) -> Parts:
+    """Completes an IQ2 or IQ3 type's parts. `signs` has a byte for 8 columns, and `indices` one for each vector."""
+    grid = _grid(kind, signs.device)
+    return {
+        "codes": _fields(signs, 1),
+        "scales": scales.to(torch.uint8),
+        "block_scales": _half(of_block),
+        "indices": _as(indices, torch.int16 if grid.shape[1] == 8 else torch.int32),
+        "codebook": codebook_of(grid).expand(len(signs), -1),
+    }
+
+
+def _with_parity(signs: Tensor) -> Tensor:
+    """Adds an eighth sign to seven, such that an even number of them are negative."""
+    parity = signs = signs.to(torch.uint8) & 127
+    for shift in 4, 2, 1:
+        parity = parity ^ parity >> shift
+    return signs | parity << 7
+
+
+def _signs_and_scales(data: Tensor) -> tuple[Tensor, Tensor]:
+    """Reads a 32-bit word for each group of an XXS type, which has four times seven signs, and then its scale."""
+    words = _as(data, torch.int32)
+    return _with_parity(torch.stack([words >> shift for shift in range(0, 28, 7)], -1).flatten(-2)), words >> 28 & 15
+
+
+def _iq2_xxs(blocks: Tensor) -> Parts:
+    of_block, groups = blocks.split([2, 64], -1)
+    indices, rest = (half.flatten(-2) for half in groups.unflatten(-1, (8, 2, 4)).unbind(-2))
+    signs, scales = _signs_and_scales(rest)
+    return _from_codebook("IQ2_XXS", signs, indices, scales, of_block)
+
+
+def _iq2_xs(blocks: Tensor) -> Parts:
+    of_block, vectors, scales = blocks.split([2, 64, 8], -1)
+    indices, rest = vectors[..., 0::2], vectors[..., 1::2]  # the rest is an index's ninth bit, and seven signs
+    high = rest[..., 0::2] & 1 | (rest[..., 1::2] & 1) << 2
+    return _from_codebook("IQ2_XS", _with_parity(rest >> 1), indices, _fields(scales, 4) | high << 4, of_block)
+
+
+def _iq2_s(blocks: Tensor) -> Parts:
+    of_block, indices, signs, high, scales = blocks.split([2, 32, 32, 8, 8], -1)
+    return _from_codebook("IQ2_S", signs, indices, _fields(scales, 4) | _fields(high, 4) << 4, of_block)
+
+
+def _iq3_xxs(blocks: Tensor) -> Parts:
+    of_block, indices, rest = blocks.split([2, 64, 32], -1)
+    signs, scales = _signs_and_scales(rest)
+    return _from_codebook("IQ3_XXS", signs, indices, scales, of_block)
+
+
+def _iq3_s(blocks: Tensor) -> Parts:
+    of_block, indices, high, signs, scales = blocks.split([2, 64, 8, 32, 4], -1)
+    scales = _fields(scales, 4).repeat_interleave(2, -1) | _fields(high, 4) << 4
+    return _from_codebook("IQ3_S", signs, indices, scales, of_block)
+
+
 def _triples(words: Tensor) -> Tensor:
     """Returns the four fields of three bits at the bottom of each word."""
     return torch.stack([words >> shift & 7 for shift in range(0, 12, 3)], -1).flatten(-2)
@@ -177,6 +240,11 @@ TYPES = {
     "Q6_K": BlockType(Q6K(), 210, _q6_k),
     "IQ4_NL": BlockType(Iq4Nl(), 18, _q4_0),
     "IQ4_XS": BlockType(Iq4Xs(), 136, _iq4_xs),
+    "IQ3_S": BlockType(Iq3S(), 110, _iq3_s),
+    "IQ3_XXS": BlockType(Iq3Xxs(), 98, _iq3_xxs),
+    "IQ2_S": BlockType(Iq2S(), 82, _iq2_s),
+    "IQ2_XS": BlockType(Iq2Xs(), 74, _iq2_xs),
+    "IQ2_XXS": BlockType(Iq2Xxs(), 66, _iq2_xxs),
     "IQ1_S": BlockType(Iq1S(), 50, _iq1_s),
     "IQ1_M": BlockType(Iq1M(), 56, _iq1_m),
 }

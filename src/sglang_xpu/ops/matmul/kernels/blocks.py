@@ -8,7 +8,7 @@ changes no layout. Intel's Triton deals a program's warps along the rows of x, s
 import triton
 import triton.language as tl
 
-from sglang_xpu.ops.matmul.kernels.tables import add_group, dequantise, finish, load_entries, plane_width
+from sglang_xpu.ops.matmul.kernels.tables import add_group, dequantise, finish, load_entries, look_up, plane_width
 from sglang_xpu.weights.decoding import exactly
 
 
@@ -52,6 +52,16 @@ def _plane_codes(
     width, start = plane_width(columns, BITS), step * (COLUMNS * BITS // 16) + SLICE * BITS // 16 * 16
     words = _load_transposed(plane + first_row * width, height, width, left, start, STRIDE, OUTPUTS, PLACE)
     return words >> PLACE * BITS & (1 << BITS) - 1
+
+
+@triton.jit
+def _looked_up_bits(tensors: tl.tuple, expert: tl.tensor, entries: tl.tuple, CODEC: tl.constexpr) -> tl.tensor:
+    """Returns the codebook's bits of a slice's codes, as int16 [16, OUTPUTS]."""
+    column = tl.arange(0, 16)[:, None]
+    words = look_up(tensors, expert, entries, 0, CODEC)
+    for QUARTER in tl.static_range(1, 4):
+        words = tl.where(column >= 4 * QUARTER, look_up(tensors, expert, entries, QUARTER, CODEC), words)
+    return (words >> (column & 1) * 16 + (column & 2) * 4 & 127).to(tl.int16)
 
 
 @triton.jit
@@ -116,6 +126,8 @@ def block_matmul(
                         CODEC.planes[PLANE], STRIDE, OUTPUTS, COLUMNS, SLICE,
                     )  # fmt: skip
                     codes = codes << CODEC.planes[PLANE] | bits
+                if CODEC.word is not None:
+                    codes = codes << 7 | _looked_up_bits(tensors, expert, entries, CODEC)
                 if SCALE_FIRST:
                     # Intel's GPUs have no bfloat16 arithmetic, so the numbers stay in float16.
                     numbers = dequantise(exactly(CODEC.numbers(codes, tl.float16)), entries, CODEC, DTYPE)

@@ -7,7 +7,14 @@ That is 8 columns from each of the period's slices. The scales are applied to su
 import triton
 import triton.language as tl
 
-from sglang_xpu.ops.matmul.kernels.tables import add_group, finish, load_entries, plane_width
+from sglang_xpu.ops.matmul.kernels.tables import (
+    add_group,
+    finish,
+    load_entries,
+    look_up,
+    plane_width,
+    with_looked_up_pairs,
+)
 
 
 @triton.jit
@@ -94,12 +101,22 @@ def row_matmul(
         for SLICE in tl.static_range(PERIOD // 16):
             start = (span >> 1) * PERIOD + 16 * SLICE + (span & 1) * 8
             column, inside = start[:, None] + tl.arange(0, 8)[None, :], live & (start < columns)
+            if 16 * SLICE % GROUP == 0:
+                mask = inside[:, None] & real[None, :]
+                entries = load_entries(
+                    tensors, expert[:, None], n[None, :], start[:, None], mask, outputs, columns, CODEC
+                )
             before, after, offset = 1.0, 1.0, 0.0
             if CODEC.numbers is None:
                 places = tensors[0] + rows[:, :, None] * columns + column[:, None, :]
                 values = tl.load(places, (inside[:, None] & real[None, :])[:, :, None], 0.0).to(tl.float32)
             else:
                 codes = _slice_codes(tensors, rows, span, wanted, columns, CODEC, SLICE)
+                if CODEC.word is not None:
+                    existing, quarter = tl.where(live, expert, 0)[:, None], (span & 1)[:, None] * 2
+                    left = look_up(tensors, existing, entries, quarter, CODEC)
+                    right = look_up(tensors, existing, entries, quarter + 1, CODEC)
+                    codes = with_looked_up_pairs(codes, tl.join(left, right))
                 values, before, after, offset = CODEC.numbers(codes, tl.float32)
                 values = values.reshape(SPANS, OUTPUTS, 8)
             if order is None:
@@ -111,10 +128,7 @@ def row_matmul(
             scaled = (xs.reshape(SPANS, 4, 2) * before).reshape(SPANS, 1, 8)
             of_slice = tl.sum(values * scaled, 2)
             if 16 * SLICE % GROUP == 0:
-                sums, x_sums, mask = of_slice, xs, inside[:, None] & real[None, :]
-                entries = load_entries(
-                    tensors, expert[:, None], n[None, :], start[:, None], mask, outputs, columns, CODEC
-                )
+                sums, x_sums = of_slice, xs
             else:
                 sums, x_sums = sums + of_slice, x_sums + xs
             if 16 * (SLICE + 1) % GROUP == 0:

@@ -72,6 +72,21 @@ def load_entries(
 
 
 @triton.jit
+def look_up(
+    tensors: tl.tuple, expert: tl.tensor, entries: tl.tuple, quarter: tl.tensor, CODEC: tl.constexpr
+) -> tl.tensor:
+    """Returns the codebook's word for a quarter of the slice that has these entries. The expert must exist."""
+    CODEBOOK: tl.constexpr = len(CODEC.planes) + len(CODEC.spans)
+    return tl.load(tensors[CODEBOOK] + expert * CODEC.codebook + CODEC.word(entries, quarter))
+
+
+@triton.jit
+def with_looked_up_pairs(codes: tl.tensor, words: tl.tensor) -> tl.tensor:
+    """Completes pairs of codes. Each of the codebook's words serves two adjacent pairs."""
+    return codes << 7 | tl.join(words, words >> 8).reshape(codes.shape) & 0x7F007F
+
+
+@triton.jit
 def less_zero(numbers: tl.tensor, entries: tl.tuple, CODEC: tl.constexpr) -> tl.tensor:
     """Subtracts the zero point, if there is one. The difference is exact."""
     if CODEC.zero is not None:

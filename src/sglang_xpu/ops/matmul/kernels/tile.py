@@ -7,7 +7,14 @@ in each half of a 32-bit word, and those two are adjacent columns, as the matrix
 import triton
 import triton.language as tl
 
-from sglang_xpu.ops.matmul.kernels.tables import dequantise, less_zero, load_entries, plane_width
+from sglang_xpu.ops.matmul.kernels.tables import (
+    dequantise,
+    less_zero,
+    load_entries,
+    look_up,
+    plane_width,
+    with_looked_up_pairs,
+)
 from sglang_xpu.weights.decoding import exactly
 
 
@@ -60,11 +67,13 @@ def load_tile(
     for PLANE in tl.static_range(PLANES - 1, -1, -1):
         bits = _plane_codes(tensors[PLANE], rows, real, step, columns, CODEC.planes[PLANE], COLUMNS)
         codes = codes << CODEC.planes[PLANE] | bits
-    numbers = exactly(CODEC.numbers(codes, DTYPE)).reshape(OUTPUTS, GROUPS, COLUMNS // GROUPS)
     # Past the last column x is zero, so any finite scale will do.
     column = tl.minimum(step * COLUMNS + tl.arange(0, GROUPS)[None, :] * (COLUMNS // GROUPS), columns - 1)
     entries = load_entries(tensors, expert, n[:, None], column, real[:, None], outputs, columns, CODEC)
-    return numbers, [entry[:, :, None] for entry in entries]
+    of_groups = [entry[:, :, None] for entry in entries]
+    if CODEC.word is not None:
+        codes = with_looked_up_pairs(codes, look_up(tensors, expert, of_groups, tl.arange(0, 4)[None, None, :], CODEC))
+    return exactly(CODEC.numbers(codes, DTYPE)).reshape(OUTPUTS, GROUPS, COLUMNS // GROUPS), of_groups
 
 
 @triton.jit
