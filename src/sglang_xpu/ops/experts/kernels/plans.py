@@ -67,8 +67,8 @@ def _table(codec: Codec, block_size: int) -> Tiles:
 
 @device.planned
 def row(codec: Codec, function: Nonlinearity | None, choices: int) -> Binding:
-    tiles = _table(codec, UNSORTED).pick()
-    return matmuls.expert_row.bind(CODEC=codec.decoder, CHOICES=choices, **_epilogue(function), **tiles)
+    tiles = dense.fitted_to_row(_table(codec, UNSORTED).pick(), codec.decoder)
+    return matmuls.expert_row.bind(CHOICES=choices, **_epilogue(function), **tiles)
 
 
 @device.planned

@@ -153,9 +153,19 @@ def limits() -> tuple[int, float]:
     return (1 if gpu.matrix_units else dequantise_rows - 1), dequantise_rows
 
 
+def fitted_to_row(tiles: dict[str, Any], decoder: Decoder) -> dict[str, Any]:
+    """Returns `row_matmul`'s constexprs and options, given a table's row.
+
+    The tables assume 4-bit codes. Narrower planes have longer spans, and a row may have too few for all threads, so a program
+    has fewer warps. Giving those warps other outputs instead would send x through shared memory.
+    """
+    fewer = min(max(decoder.period // 64, 1), tiles["num_warps"])
+    return tiles | {"CODEC": decoder, "SPANS": tiles["SPANS"] // fewer, "num_warps": tiles["num_warps"] // fewer}
+
+
 @device.planned
 def row(codec: Codec) -> Binding:
-    return linear_row.bind(CODEC=codec.decoder, **ROW.pick())
+    return linear_row.bind(**fitted_to_row(ROW.pick(), codec.decoder))
 
 
 def tile(codec: Codec, dtype: torch.dtype, outputs: int, columns: int, rows: int) -> TilePlan:
