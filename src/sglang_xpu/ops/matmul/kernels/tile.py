@@ -100,6 +100,11 @@ def tile_matmul(
     """
     DTYPE: tl.constexpr = x.dtype.element_ty
     OUTPUTS: tl.constexpr = n.shape[0]
+    # Numbers that a wider scale will take through float32 are decoded in float16, which converts to it in one step.
+    scale = tl.full((), 1, DTYPE)
+    if SCALE_FIRST and CODEC.scale is not None:
+        scale = CODEC.scale(load_entries(tensors, expert, n, 0, real, outputs, columns, CODEC), DTYPE)
+    NUMBERS: tl.constexpr = tl.float16 if tl.bfloat16 == DTYPE and scale.dtype != DTYPE else DTYPE
     rows = x + m.to(tl.int64)[:, None] * columns
     total = tl.zeros((OUTPUTS, m.shape[0]), tl.float32)
     for step in range(first, last):
@@ -109,7 +114,7 @@ def tile_matmul(
             places = tensors[0] + ((expert * outputs + n.to(tl.int64)) * columns)[:, None] + column
             total = tl.dot(tl.load(places, real[:, None] & (column < columns), 0.0), xs, total, input_precision="ieee")
         else:
-            numbers, entries = load_tile(tensors, expert, n, real, step, outputs, columns, CODEC, DTYPE, COLUMNS)
+            numbers, entries = load_tile(tensors, expert, n, real, step, outputs, columns, CODEC, NUMBERS, COLUMNS)
             if SCALE_FIRST:
                 weights = dequantise(numbers, entries, CODEC, DTYPE).reshape(OUTPUTS, COLUMNS)
                 total = tl.dot(weights, xs, total, input_precision="ieee")
