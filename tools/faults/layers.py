@@ -25,6 +25,7 @@ from sglang_xpu.ops.norm.spec import Norm, ResidualNorm
 from sglang_xpu.ops.paged_attention.spec import E4M3, E5M2, PagedAttention
 from sglang_xpu.ops.rope.spec import MultimodalRope, NormedRope, Rope
 from sglang_xpu.ops.sampling.spec import Vocabulary
+from sglang_xpu.weights.codecs import CODECS
 from sglang_xpu.weights.codecs.fp8 import Fp8
 from sglang_xpu.weights.codecs.int4 import Int4
 from sglang_xpu.weights.codecs.int8 import Int8
@@ -64,6 +65,11 @@ LAYERS = {
     "fp8, odd sizes": ("quant.fp8", QuantMatmul(BF16, 1144, 2040, FP8)),
     "mxfp4, odd sizes": ("quant.mxfp4", QuantMatmul(BF16, 1144, 2048, MXFP4)),
     "nvfp4": ("quant.nvfp4", QuantMatmul(BF16, 3072, 2048, Nvfp4())),
+    **{
+        name: (f"quant.{name}", QuantMatmul(BF16, 1024, 1024, codec()))
+        for name, codec in CODECS.items()
+        if not codec.pads  # ggml's formats
+    },
     "experts": ("experts", MIXTRAL),
     "adapted experts": ("experts", replace(MIXTRAL, adapted=True)),
     "int4 experts": ("experts", replace(MIXTRAL, formats=(INT4, INT4))),

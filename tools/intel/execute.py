@@ -59,7 +59,7 @@ def _choose(args: argparse.Namespace) -> Iterator[Run]:
         matching = [
             run
             for gpu_family in args.gpu_family or runs.GPU_FAMILIES
-            for run in runs.every(op, gpu_family)
+            for run in runs.every(op, gpu_family, more_edges=args.all or args.edges)
             if args.case in run.case.name and any(args.kernel in name for name, _ in run.kernels)
         ]
         if args.edges:

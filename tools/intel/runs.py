@@ -42,11 +42,11 @@ class Run:
         return f"{self.op.name} [{self.case.name}] as on {self.gpu_family}"
 
 
-def every(op: Op, gpu_family: str) -> list[Run]:
+def every(op: Op, gpu_family: str, more_edges: bool = False) -> list[Run]:
     """Returns the op's edge cases and, for bmg, the self-check's cases for the real models in every dtype."""
     if op.declines(device.FAMILIES[gpu_family]):
         return []
-    cases = [(case, True) for case in op.edge_cases]
+    cases = [(case, True) for case in (*op.edge_cases, *(op.cases.more_edge_cases if more_edges else ()))]
     if gpu_family == "bmg":
         layers = [layer for specs in ops.examples().values() for layer in in_every_dtype(op, specs)]
         cases += [(case, False) for case in op.checked_cases(layers)]

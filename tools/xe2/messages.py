@@ -17,6 +17,10 @@ from tools.xe2.memory import active
 from tools.xe2.port import Port
 from tools.xe2.registers import REGISTER_BYTES, Mask, Reader, Registers
 
+# IGC sets this bit in some pointers to shared memory, so that address 0 is not null, and the hardware ignores it. It is
+# VALID_LOCAL_HIGH_BITS in IGC's source.
+_SHARED_TAG = 0x10000000
+
 # For each atomic: the kind of its elements, its number of operands, and the new value given the old and the operands.
 _ATOMICS: dict[str, tuple[str, int, Callable[..., np.ndarray]]] = {
     "atomic_load": ("u", 0, lambda old: old),
@@ -120,7 +124,8 @@ def _addresses(instruction: Instruction, message: Message, registers: Registers)
     dtype = np.dtype("i8" if message.address_bytes == 8 else "u4")
     view = block.view(dtype)[:, :, :each].swapaxes(0, 1)
     offset = np.array(sum(message.offsets)).astype(dtype)  # A 32-bit address wraps around.
-    return lambda: (view + offset).astype("i8", order="C", copy=False).reshape(registers.threads, -1)
+    significant = ~dtype.type(_SHARED_TAG if message.space == "shared" else 0)
+    return lambda: ((view + offset) & significant).astype("i8", order="C", copy=False).reshape(registers.threads, -1)
 
 
 def _alignment(message: Message) -> int:

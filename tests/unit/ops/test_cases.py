@@ -9,10 +9,16 @@ from sglang_xpu import ops
 from sglang_xpu.ops.core import launch
 from sglang_xpu.ops.core.compare import compare
 from sglang_xpu.ops.core.comparison import Mismatch
+from sglang_xpu.weights.gguf import blocks
 
 MODELS = ops.examples()
 OPS = list(ops.declared().values())
 EDGES = [pytest.param(op, case, id=f"{op.name} {case.name}") for op in OPS for case in op.edge_cases]
+EDGES += [
+    pytest.param(op, case, id=f"{op.name} {case.name}", marks=pytest.mark.full)
+    for op in OPS
+    for case in op.cases.more_edge_cases
+]
 EACH_OP = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 
 
@@ -71,4 +77,6 @@ def test_a_kernel_that_never_runs_is_caught(op, device):
 
 @EACH_OP
 def test_a_real_model_uses_each_op(op):
-    assert any(map(op.checked_cases, MODELS.values()))
+    """The example models have only two of the formats that GGUF files hold."""
+    in_gguf_files = {f"quant.{each.codec.name}" for each in blocks.TYPES.values()}
+    assert op.name in in_gguf_files or any(map(op.checked_cases, MODELS.values()))

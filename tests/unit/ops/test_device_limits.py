@@ -18,6 +18,7 @@ pytestmark = pytest.mark.simulator
 
 CARDS = {"dg2": simulator.A770, "bmg": simulator.B580}
 OPS = list(ops.declared().values())
+RARE = {op.name for op in OPS if op.family == "quant" and op.cases.more_edge_cases}
 HIGH = 2**63
 
 
@@ -60,7 +61,8 @@ def test_wrappers_need_no_float64_and_store_no_address(op, gpu_family):
 @pytest.mark.parametrize(
     ("op", "case"),
     [
-        pytest.param(op, case, id=f"{op.name} {case.name}")
+        # The A-series' narrow tiles are slow to interpret, so the many formats that differ only in a decoder wait.
+        pytest.param(op, case, id=f"{op.name} {case.name}", marks=[pytest.mark.full] if op.name in RARE else [])
         for op in OPS
         if not op.declines(device.FAMILIES["dg2"])
         for case in op.edge_cases

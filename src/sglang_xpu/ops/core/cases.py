@@ -86,6 +86,8 @@ class Cases(Generic[Kind]):
     timed: Callable[[Kind], Iterable[Case]] | None = None  # needed where the checked cases are too small to time
     # The timed cases that take much of the layer's time when one to eight requests decode. The tuner starts with them.
     decoding: Callable[[Kind], Iterable[Case]] = lambda spec: ()
+    # Further edge cases, which only the long test runs take. They suit an op that shares nearly all its code.
+    more_edge_cases: Sequence[Case] = ()
 
 
 def case(build: Callable[..., dict[str, Any]], dtype: torch.dtype, /, **sizes: Any) -> Case:

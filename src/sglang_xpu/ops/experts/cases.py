@@ -15,9 +15,12 @@ from sglang_xpu.ops.experts.spec import ExpertLayer
 from sglang_xpu.ops.matmul.cases import isolate_codes, random_weight, smaller
 from sglang_xpu.ops.moe.cases import random_routes
 from sglang_xpu.weights.codec import Codec
+from sglang_xpu.weights.codecs import CODECS
+from sglang_xpu.weights.codecs.codebook_quants import Iq3S
 from sglang_xpu.weights.codecs.fp8 import Fp8
 from sglang_xpu.weights.codecs.int4 import Int4
 from sglang_xpu.weights.codecs.int8 import Int8
+from sglang_xpu.weights.codecs.k_quants import Q4K
 from sglang_xpu.weights.codecs.mxfp4 import Mxfp4
 from sglang_xpu.weights.codecs.nvfp4 import Nvfp4
 from sglang_xpu.weights.codecs.plain import PLAIN
@@ -123,6 +126,13 @@ CASES = Cases(
         *(_case(dataclasses.replace(_LAYERS[0], experts=2), tokens) for tokens in (9, 90)),
         *(_case(layer, tokens) for layer in _OF_BLOCK_LOADS for tokens in (7, 100)),
         _case(_OF_BLOCK_LOADS[0], 7, hooked=True),
+        *(_case(ExpertLayer(BF16, 3, 2, 32, 16, formats=(Q4K(), Iq3S())), tokens) for tokens in (1, 3)),
+    ],
+    more_edge_cases=[
+        _case(ExpertLayer(BF16, 3, 2, 512, 64, formats=_twice(codec())), tokens)
+        for codec in CODECS.values()
+        if not codec.pads
+        for tokens in (1, 7, 100)
     ],
     checked=checked,
     timed=lambda spec: decoding(spec) + [_case(spec, tokens, awkward=False) for tokens in (64, 512, 2048)],

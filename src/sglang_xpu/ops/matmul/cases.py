@@ -11,7 +11,7 @@ from sglang_xpu.ops.core.cases import FLOATS, Case, Cases, Maker, Work, case
 from sglang_xpu.ops.core.spec import BF16, FP16, FP32
 from sglang_xpu.ops.core.tiles import cdiv
 from sglang_xpu.ops.matmul.kernels import plans
-from sglang_xpu.ops.matmul.spec import QuantMatmul
+from sglang_xpu.ops.matmul.spec import EXAMPLES, QuantMatmul
 from sglang_xpu.weights.codec import Codec
 from sglang_xpu.weights.codecs import CODECS
 from sglang_xpu.weights.weight import Segment
@@ -73,6 +73,16 @@ def _rows_for_every_code(codec: Codec) -> int:
     return cdiv(len(codec.every_code(32, torch.Generator())["codes"]), 24) * 32
 
 
+def _columns_for_block_loads(codec: Codec, least: int) -> int:
+    """A block load needs two blocks in a row of each plane."""
+    return least if least >= 2 * codec.decoder.period else 2 * codec.decoder.period + least % 64
+
+
+def _all_codes(codec: Codec) -> dict[str, Any]:
+    sizes = {"outputs": _rows_for_every_code(codec), "columns": _columns_for_block_loads(codec, 256)}
+    return sizes | {"form": codec, "every_code": True}
+
+
 def edges(qtype: str) -> list[Case]:
     """Runs each kernel on the format's usual codec, and on its others at sizes that leave a short last group.
 
@@ -80,7 +90,7 @@ def edges(qtype: str) -> list[Case]:
     last cases give every code to each main loop in each dtype, because a decoder differs between them.
     """
     usual, *others = CODECS[qtype].examples()
-    all_codes = {"outputs": _rows_for_every_code(usual), "columns": 256, "form": usual, "every_code": True}
+    all_codes = _all_codes(usual)
     return [
         *(
             case(build, dtype, rows=rows, outputs=32, columns=2304, form=usual, bias=dtype != BF16)
@@ -91,8 +101,8 @@ def edges(qtype: str) -> list[Case]:
             for form in others or [usual]
             for dtype, rows, outputs, columns in (
                 (FP32, 1, 21, 104),
-                (FP16, 20, 48, 144),
-                (BF16, 100, 48, 144),
+                (FP16, 20, 48, _columns_for_block_loads(form, 144)),
+                (BF16, 100, 48, _columns_for_block_loads(form, 144)),
                 (BF16, 20, 21, 104),
                 (FP32, DEQUANTISE_ROWS, 21, 104),
             )
@@ -142,10 +152,20 @@ def work(x: Tensor, weight: Segment) -> Work:
 
 
 def of(qtype: str) -> Cases[QuantMatmul]:
-    """Returns the cases of the op `quant.<qtype>`."""
+    """Returns the cases of the op `quant.<qtype>`.
+
+    Formats differ only in their decoders, and there are many. One that no example model has is checked in the quick
+    runs by just two cases, which give every code to the two main loops that decoding takes on Intel.
+    """
+    quick, more = edges(qtype), []
+    if all(spec.format.name != qtype for specs in EXAMPLES.values() for spec in specs):
+        all_codes = _all_codes(CODECS[qtype]())
+        every, quick = quick, [case(build, FP16, rows=1, **all_codes), case(build, BF16, rows=3, **all_codes)]
+        more = [each for each in every if each.name not in {other.name for other in quick}]
     return Cases(
         QuantMatmul,
-        edge_cases=edges(qtype),
+        edge_cases=quick,
+        more_edge_cases=more,
         checked=lambda spec: checked(qtype, spec),
         timed=lambda spec: _timed(qtype, spec, (1, 8, 32, 64, 2048)),
         decoding=lambda spec: _timed(qtype, spec, (1, 8)),

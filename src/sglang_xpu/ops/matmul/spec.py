@@ -7,6 +7,7 @@ from sglang_xpu.weights.codec import Codec
 from sglang_xpu.weights.codecs.fp8 import Fp8
 from sglang_xpu.weights.codecs.int4 import Int4
 from sglang_xpu.weights.codecs.int8 import Int8
+from sglang_xpu.weights.codecs.k_quants import Q4K, Q6K
 from sglang_xpu.weights.codecs.mxfp4 import Mxfp4
 from sglang_xpu.weights.codecs.nvfp4 import Nvfp4
 
@@ -30,5 +31,5 @@ EXAMPLES = {
         QuantMatmul(BF16, 3072, 2048, Int4(32, zeros=True), bias=True),
         QuantMatmul(BF16, 2048, 8192, Int8()),
     ],
-    QWEN3_5: [QuantMatmul(BF16, 18432, 2560, codec) for codec in (Fp8(128), Mxfp4(), Nvfp4())],
+    QWEN3_5: [QuantMatmul(BF16, 18432, 2560, codec) for codec in (Fp8(128), Mxfp4(), Nvfp4(), Q4K(), Q6K())],
 }

@@ -156,8 +156,8 @@ def limits() -> tuple[int, float]:
 def fitted_to_row(tiles: dict[str, Any], decoder: Decoder) -> dict[str, Any]:
     """Returns `row_matmul`'s constexprs and options, given a table's row.
 
-    The tables assume 4-bit codes. Narrower planes have longer spans, and a row may have too few for all threads, so a program
-    has fewer warps. Giving those warps other outputs instead would send x through shared memory.
+    The tables assume 4-bit codes. Narrower planes have longer spans, and a row may have too few for all threads, so
+    a program has fewer warps. Giving those warps other outputs instead would send x through shared memory.
     """
     fewer = min(max(decoder.period // 64, 1), tiles["num_warps"])
     return tiles | {"CODEC": decoder, "SPANS": tiles["SPANS"] // fewer, "num_warps": tiles["num_warps"] // fewer}
