@@ -130,7 +130,9 @@ def _block_tiles(layer: PagedAttention, queries: int, load: str) -> dict[str, An
     if queries:
         rows = queries * layer.heads // layer.kv_heads
         tiles["ROWS"] = min(max(next_power_of_2(rows), warp_rows), tiles["ROWS"])
-        tiles["SHORTEST"] = min(KEYS_PER_ROW * max(rows, 5), tiles["SHORTEST"])
+        # One warp converts wide fp8 keys so slowly that twice the splits are worth their traffic.
+        keys_per_row = KEYS_PER_ROW // 2 if load == "pairs" and size > 128 else KEYS_PER_ROW
+        tiles["SHORTEST"] = min(keys_per_row * max(rows, 5), tiles["SHORTEST"])
     warps = tiles["ROWS"] // warp_rows
     row_bytes = 2 * layer.head_size + 4 * _columns(layer.value_size, tiles["VALUES"])
     return tiles | {
