@@ -66,6 +66,8 @@ FAULTS = [
          "act-order experts"),
         ("up is read one column early", '"alternate" else width), column', '"alternate" else width - 1), column',
          "adapted experts"),
+        ("the last expert's LoRA update is left out", "static_range(CHOICES)", "static_range(CHOICES - 1)",
+         "adapted experts"),
     ),
     *in_file(
         "fused/kernels/norm.py",

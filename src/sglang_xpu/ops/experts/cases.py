@@ -123,6 +123,7 @@ CASES = Cases(
     edge_cases=[
         *(_case(layer, tokens) for layer in _LAYERS for tokens in (1, 7)),
         *(_case(layer, tokens, hooked=True) for layer in _LAYERS[2:5] for tokens in (2, 7)),
+        _case(ExpertLayer(FP16, 24, 3, 1032, 32), 2, hooked=True),  # few enough pairs to stay unsorted
         *(_case(dataclasses.replace(_LAYERS[0], experts=2), tokens) for tokens in (9, 90)),
         *(_case(layer, tokens) for layer in _OF_BLOCK_LOADS for tokens in (7, 100)),
         _case(_OF_BLOCK_LOADS[0], 7, hooked=True),
