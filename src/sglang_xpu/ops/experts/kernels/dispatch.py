@@ -72,7 +72,9 @@ def _by_rows(
     """Returns the results of unsorted pairs, summed `choices` at a time with any `updates`, and scaled."""
     weight, (rows, inputs), count = matmul.weight, x.shape, routes.numel()
     launch, out = plans.row(weight.codec, matmul.function, choices), x.new_empty((count // choices, matmul.width))
-    grid = matmul.tiles_across(launch.constants["OUTPUTS"]), count // choices
+    tiles = matmul.tiles_across(launch.constants["OUTPUTS"])
+    band = math.gcd(tiles, plans.WIDEST_BAND)
+    grid = band, count // choices, tiles // band
     routing = count // rows, routes, weight.experts
     launch(grid, x, out, *matmul.arguments(), weight.order, inputs, *routing, scale, updates)
     return out

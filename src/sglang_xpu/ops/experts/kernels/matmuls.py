@@ -93,9 +93,12 @@ def expert_row(
 
     Each row of x serves `pairs_per_x` consecutive pairs. A program owns a row of `out`, and OUTPUTS rows of the weight.
     `updates` [rows * CHOICES, width], if given, are added to the sum before it is scaled.
+
+    The grid runs over a band of such tiles, which share cache lines of scales. It then runs over the rows of `out`, so
+    that pairs with the same expert find its weights in the cache, and last over the bands.
     """
-    row = tl.program_id(1).to(tl.int64)
-    n, real, column = _weight_rows(tl.program_id(0), width, PAIRING, OUTPUTS)
+    row, tile = tl.program_id(1).to(tl.int64), tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    n, real, column = _weight_rows(tile, width, PAIRING, OUTPUTS)
     x += row * CHOICES // pairs_per_x * (columns if order is None else inputs)
     routes += row * CHOICES
     if routing_weights is not None:

@@ -19,6 +19,7 @@ UNSORTED, BY_TORCH = 1, 0  # what `block` returns for the row kernel, and for th
 # Maps each block size to the most (token, expert) pairs for each expert, on average, at which it is used.
 BLOCKS = {16: 24, 64: 96, 128: 1 << 31}
 TALLEST_ON_INTEL = 64
+WIDEST_BAND = 32  # of the row kernel's grid, in tiles
 MOST_WITHOUT_DOT = 8  # without matrix units, the row kernel takes up to this many pairs for each expert
 
 

@@ -36,22 +36,22 @@ INTEL_TILE = {"OUTPUTS": 64, "COLUMNS": 128, "num_warps": 8, "num_stages": 2, "g
 INTEL_BLOCKS = {"OUTPUTS": 16, "COLUMNS": 128, "num_stages": 1, "grf_mode": "256"}
 
 
-def _tile_tables(kind: str, *cuda: tuple[int, int, int]) -> dict[int, Tiles]:
+def _tile_tables(kind: str, *cuda: tuple[int, int, int, int]) -> dict[int, Tiles]:
     """Returns a table for each tile height.
 
-    Each of `cuda` gives OUTPUTS, COLUMNS and FILL, which is the number of programs that keep one core busy.
+    Each of `cuda` gives OUTPUTS, COLUMNS, num_stages and FILL, which is the number of programs that keep one core busy.
     """
     tables = {}
-    for rows, (outputs, columns, fill) in zip(HEIGHTS, cuda, strict=True):
+    for rows, (outputs, columns, stages, fill) in zip(HEIGHTS, cuda, strict=True):
         intel = INTEL_TILE | {"FILL": 4, "num_warps": 16 if rows == 64 else 8}
-        nvidia = {"OUTPUTS": outputs, "COLUMNS": columns, "num_warps": 4, "num_stages": 3, "FILL": fill}
+        nvidia = {"OUTPUTS": outputs, "COLUMNS": columns, "num_warps": 4, "num_stages": stages, "FILL": fill}
         tables[rows] = Tiles(f"quant:tile:{kind}:{rows}", intel, TILE_SPACE | FILL_SPACE, cuda=nvidia)
     return tables
 
 
 ROW = Tiles("quant:gemv", INTEL_ROW, ROW_SPACE, dg2=DG2_ROW, cuda={"OUTPUTS": 8, "SPANS": 128})
-OF_NIBBLES = _tile_tables("nibbles", (128, 256, 2), (128, 128, 2), (128, 128, 2))
-OF_BYTES = _tile_tables("bytes", (64, 256, 3), (128, 256, 2), (128, 256, 2))
+OF_NIBBLES = _tile_tables("nibbles", (128, 128, 4, 2), (128, 128, 3, 2), (128, 128, 3, 2))
+OF_BYTES = _tile_tables("bytes", (64, 256, 3, 3), (128, 256, 3, 2), (128, 256, 3, 2))
 BLOCKS = {
     rows: Tiles(f"quant:blocks:{rows}", INTEL_BLOCKS | {"FILL": 32} | tiles, BLOCK_SPACE | {"FILL": (16, 32, 64)})
     for rows, tiles in zip(HEIGHTS, ({"COLUMNS": 256}, {}, {}), strict=True)
