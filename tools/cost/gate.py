@@ -28,6 +28,7 @@ WATCHED = (
     "gdn.qwen-4b.512",
     "bench.attention.dense.0",
     *(f"dense.{name}.28672x4096.{rows}" for name in workloads.FORMATS for rows in (1, 16, 256)),
+    *(f"dense.{name}.28672x4096.{rows}" for name in ("q4_k", "q6_k", "iq4_xs") for rows in (1, 16)),
     *(f"experts.{layer}.{tokens}" for layer in ("int4.qwen-30b", "mxfp4.gpt-oss") for tokens in (32, 2048)),
 )
 

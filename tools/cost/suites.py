@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tools.cost.calls import Cost
-from tools.cost.workloads import FORMATS
+from tools.cost.workloads import FORMATS, GGUF_FORMATS
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ _GDN = _names("gdn.qwen-4b", [512, 4096])
 
 # Llama-3.1-8B's gate and up projection is timed in every format. Its smallest and its deepest layer are timed in int4.
 _GATE_UP, _OTHER_LAYERS = "28672x4096", ("4096x4096", "4096x14336")
+
+# The types that make up nearly all of the GGUF files that people download.
+_COMMON_GGUF = "q4_k", "q5_k", "q6_k", "q8_0", "iq4_xs"
+_OTHER_GGUF = [name for name in GGUF_FORMATS if name not in _COMMON_GGUF]
 
 
 def _prefills(models: Iterable[str]) -> tuple[str, ...]:
@@ -69,4 +73,18 @@ SUITES = {
     ),
     "experts-small": Suite("Experts, 1 to 32 tokens", (1.2, 1.5), _experts([1, 4, 32])),
     "experts-large": Suite("Experts, 2,048 tokens", (1.5, 2.5), _experts([2048])),
+    "gguf-small": Suite(
+        "GGUF's Q4_K, Q5_K, Q6_K, Q8_0 and IQ4_XS, 1 to 16 rows",
+        (1.15, 1.4),
+        _names("dense", _COMMON_GGUF, _GATE_UP, [1, 4, 16]),
+    ),
+    "gguf-large": Suite(
+        "Those GGUF types, 32 to 4,096 rows", None, _names("dense", _COMMON_GGUF, _GATE_UP, [32, 256, 4096])
+    ),
+    "gguf-experts": Suite(
+        "Experts in Q4_K, Q5_K and Q6_K, 1 to 2,048 tokens",
+        None,
+        _names("experts", _COMMON_GGUF[:3], "qwen-30b", [1, 32, 2048]),
+    ),
+    "gguf-other": Suite("GGUF's other types, 1 and 16 rows", None, _names("dense", _OTHER_GGUF, _GATE_UP, [1, 16])),
 }

@@ -43,6 +43,7 @@ class Decoder:
     row_scale: Any = None  # it may use only tables whose span is 0
     word: Any = None
     codebook: int = 0  # its number of words
+    single_chain: bool = True  # false if `numbers` must use its codes more than once
     # Triton's cache on disk keys a constexpr by its repr, which must therefore change with the functions' source.
     sources: str = field(init=False, compare=False)
 

@@ -23,6 +23,7 @@ class GgmlCodec(Codec):
     planes: ClassVar[tuple[int, ...]]  # the bits of each plane, lowest first
     scales: ClassVar[Scales]
     triton_numbers: ClassVar[Any]  # `Decoder.numbers`
+    single_chain: ClassVar[bool] = True  # as in `Decoder`
     zero: ClassVar[int] = 0  # the code whose number is 0, if the numbers are consecutive
 
     def parts(self, dtype: torch.dtype) -> dict[str, Part]:
@@ -58,7 +59,8 @@ class GgmlCodec(Codec):
     @property
     def decoder(self) -> Decoder:
         spans = tuple(part.span for part in self.scales.parts(self.group, self.block).values())
-        return Decoder(self.planes, spans, self.triton_numbers, scale=self.scales.scale, minimum=self.scales.minimum)
+        terms = {"scale": self.scales.scale, "minimum": self.scales.minimum}
+        return Decoder(self.planes, spans, self.triton_numbers, **terms, single_chain=self.single_chain)
 
     def _all_numbers(self) -> Tensor:
         return self.numbers(torch.arange(2**self.bits, dtype=torch.uint8, device="cpu"), torch.float32)

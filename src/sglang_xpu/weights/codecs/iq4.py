@@ -30,7 +30,7 @@ def _numbers(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
 
 
 class _Iq4(GgmlCodec):
-    bits, planes, triton_numbers = 4, (4,), _numbers
+    bits, planes, triton_numbers, single_chain = 4, (4,), _numbers, False
 
     def numbers(self, codes: Tensor, dtype: torch.dtype) -> Tensor:
         return _levels(codes.device)[codes.int()].to(dtype)

@@ -46,11 +46,16 @@ def _plane_codes(
     OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SLICE: tl.constexpr,
+    SINGLE_CHAIN: tl.constexpr,
 ) -> tl.tensor:
-    """Returns one plane's bits of a slice's codes, as int16 [16, OUTPUTS]."""
+    """Returns one plane's bits of a slice's codes, as int16 [16, OUTPUTS].
+
+    Without a SINGLE_CHAIN the load becomes a gather anyway, so a block's slices share one.
+    """
     PLACE: tl.constexpr = SLICE % (16 // BITS)
+    USE: tl.constexpr = PLACE if SINGLE_CHAIN else 0
     width, start = plane_width(columns, BITS), step * (COLUMNS * BITS // 16) + SLICE * BITS // 16 * 16
-    words = _load_transposed(plane + first_row * width, height, width, left, start, STRIDE, OUTPUTS, PLACE)
+    words = _load_transposed(plane + first_row * width, height, width, left, start, STRIDE, OUTPUTS, USE)
     return words >> PLACE * BITS & (1 << BITS) - 1
 
 
@@ -123,7 +128,7 @@ def block_matmul(
                 for PLANE in tl.static_range(PLANES - 1, -1, -1):
                     bits = _plane_codes(
                         tensors[PLANE], first_row, height, left, step, columns,
-                        CODEC.planes[PLANE], STRIDE, OUTPUTS, COLUMNS, SLICE,
+                        CODEC.planes[PLANE], STRIDE, OUTPUTS, COLUMNS, SLICE, CODEC.single_chain,
                     )  # fmt: skip
                     codes = codes << CODEC.planes[PLANE] | bits
                 if CODEC.word is not None:
