@@ -1,6 +1,6 @@
 """Presents a GGUF file as an ordinary model: a folder of small files, and a stream of named tensors.
 
-naming          finds the files that a user means
+naming/         finds the files that a user means
 header          reads and checks their metadata and their list of tensors
 metadata        gives typed access to one architecture's metadata
 catalogue       records which tensor holds each weight, and checks its shape
@@ -8,6 +8,7 @@ architectures/  one file for each family. It makes the config.json, and says how
 rope            recovers the rope parameters
 tensors         reads each tensor under its name in transformers, and in its order there
 blocks          turns a quantised type's blocks into the parts of its codec
+vocabulary      builds the tokenizer from the tokens, and their merges or scores
 tokenizer       writes the tokenizer and the chat template
 folder          writes the folder that SGLang and transformers read
 """

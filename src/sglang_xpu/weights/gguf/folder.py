@@ -25,11 +25,11 @@ FILE_LIST = "gguf_files.json"
 SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
 
 
-def for_model(model: str, revision: str | None = None) -> Path | None:
+def for_model(model: str, revision: str | None = None, download_dir: str | None = None) -> Path | None:
     """Returns the folder that stands for a GGUF model, however the user names it, or None for any other model."""
     if stands_for_gguf(model):
         return Path(model)
-    if not (source := naming.find(model, revision)):
+    if not (source := naming.find(model, revision, download_dir)):
         return None
     found = header.read(source.files)
     config = architectures.describe(found).config
@@ -73,6 +73,7 @@ def _write(source: naming.Source, values: Mapping[str, Any], config: Fields, fol
         "generation_config.json": special | _sampling(values) | dict(source.sampling),
         FILE_LIST: [str(path) for path in source.files],
     }
+    files |= {naming.MODELFILE: dict(source.modelfile)} if source.modelfile else {}
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2))
 

@@ -25,6 +25,10 @@ END_TOKENS |= {"<｜end▁of▁sentence｜>"}  # noqa: RUF001
 END_TOKENS |= {"<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"}
 # These give gpt-oss's answers their structure, so they are never left out of the text.
 HARMONY_MARKERS = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"}
+TEMPLATE_FILES = {
+    "chat_template": "chat_template.jinja",
+    "chat_template.tool_use": "additional_chat_templates/tool_use.jinja",
+}
 
 
 def _tokens(values: Mapping[str, Any]) -> list[str]:
@@ -67,7 +71,7 @@ def end_tokens(values: Mapping[str, Any]) -> list[int]:
 
 
 def write(values: Mapping[str, Any], folder: Path) -> None:
-    """Writes tokenizer.json, tokenizer_config.json and chat_template.jinja. `values` is the file's metadata."""
+    """Writes tokenizer.json, tokenizer_config.json and the chat templates. `values` is the file's metadata."""
     metadata, tokens, ids = Metadata(values, "tokenizer.ggml"), _tokens(values), special_ids(values)
     kinds = _kinds(values, tokens)
     # The converter pads the vocabulary to the embedding's rows. An id that the tokenizer lacks decodes to nothing.
@@ -86,8 +90,7 @@ def write(values: Mapping[str, Any], folder: Path) -> None:
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
     config |= {f"{name}_token": tokens[token] for name, token in ids.items() if _is_named(name, kinds[token], added)}
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
-    if template := _chat_template(values, tokens[ids["bos"]] if "bos" in added else ""):
-        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    _write_templates(Metadata(values, "tokenizer"), tokens[ids["bos"]] if "bos" in added else "", folder)
 
 
 def _is_named(name: str, kind: int, added: list[str]) -> bool:
@@ -124,19 +127,12 @@ def _added_around_text(metadata: Metadata, ids: Mapping[str, int]) -> list[str]:
     return added
 
 
-def _chat_template(values: Mapping[str, Any], bos: str) -> str:
-    """Returns one template for all requests, or "". `bos` is the token that must start a prompt, if any."""
-    metadata = Metadata(values, "tokenizer")
-
-    def read(key: str) -> str:
-        # llama.cpp adds BOS to a rendered prompt, so a file's template may leave it out. SGLang adds none.
-        template = metadata.text(key, "")
-        lacks_bos = template and bos and bos not in template and "bos_token" not in template
-        return "{{ bos_token }}" + template if lacks_bos else template
-
-    plain, with_tools = read("chat_template"), read("chat_template.tool_use")
-    if not (plain and with_tools):
-        return plain or with_tools
-    # Jinja drops a template's last newline, and transformers has it drop the newline after each tag.
-    plain, with_tools = plain.removesuffix("\n"), with_tools.removesuffix("\n")
-    return "{% if tools %}\n" + with_tools + "{% else %}\n" + plain + "{% endif %}"
+def _write_templates(metadata: Metadata, bos: str, folder: Path) -> None:
+    """`bos` is the token that must start a prompt, if any."""
+    for key, name in TEMPLATE_FILES.items():
+        if template := metadata.text(key, ""):
+            # llama.cpp adds BOS to a rendered prompt, so a file's template may leave it out. SGLang adds none.
+            if bos and bos not in template and "bos_token" not in template:
+                template = "{{ bos_token }}" + template
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(template, encoding="utf-8")

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 def _use_folders(server_args: Any) -> None:
     args, changes = resolving_view(server_args), dict[str, Any]()
-    if found := folder.for_model(args.model_path, args.revision):
+    if found := folder.for_model(args.model_path, args.revision, args.download_dir):
         logger.info("sglang-xpu: the configuration and the tokenizer of %s are in %s.", args.model_path, found)
         if args.load_format not in ("auto", "gguf", "dummy"):
             raise Refusal(f"--load-format {args.load_format} cannot read a GGUF file. Leave it out.")
@@ -23,12 +23,14 @@ def _use_folders(server_args: Any) -> None:
         # Both flags would select SGLang's own GGUF code. The folder's config.json says whether it is quantised.
         changes |= {"load_format": "auto"} if args.load_format == "gguf" else {}
         changes |= {"quantization": None} if args.quantization == "gguf" else {}
-        if args.served_model_name is None:  # in a request, a colon separates the model's name from an adapter's
-            changes["served_model_name"] = args.model_path.replace(":", "-")
+        if args.served_model_name is None:
+            changes["served_model_name"] = args.model_path
     others = {"tokenizer_path": args.revision, "speculative_draft_model_path": args.speculative_draft_model_revision}
     for field, revision in others.items():
         path = getattr(args, field)
-        if path and (other := found if path == args.model_path else folder.for_model(path, revision)):
+        if path and (
+            other := found if path == args.model_path else folder.for_model(path, revision, args.download_dir)
+        ):
             changes[field] = str(other)
     if changes:
         declare_resolution(server_args, "sglang_xpu.gguf", **changes)
