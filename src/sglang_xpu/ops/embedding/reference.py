@@ -14,6 +14,6 @@ def lookup(ids: Tensor, weight: Segment, dtype: torch.dtype) -> Tensor:
 
 
 def bounds(ids: Tensor, weight: Segment, dtype: torch.dtype) -> Tensor:
-    """Allows one rounding here and one in a kernel, whose zero point's share is also rounded to float32."""
+    """Allows one rounding here and one in a kernel, plus float32's error where a zero point cancels a code."""
     rows = lookup(ids, weight, torch.float32)
     return 2 * rounding_error(rows, dtype) + 2**-20 * rows.abs().amax(-1, keepdim=True)

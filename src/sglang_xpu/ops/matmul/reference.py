@@ -28,17 +28,17 @@ def _decoded(weight: Segment, dtype: torch.dtype) -> Estimate:
     The tile kernel rounds each weight to the model's dtype, and oneDNN rounds it to float16 first. Plain weights are
     exact. For them, this error stands for that of a library's matmul, which may keep partial sums in 16 bits.
     """
-    numbers = values(weight).float()
-    error = rounding_error(numbers, dtype)
+    dequantised = values(weight).float()
+    error = rounding_error(dequantised, dtype)
     if dtype == torch.bfloat16:
-        error = error.maximum(rounding_error(numbers, torch.float16))
-    if (terms := weight.codec.cancelling(weight.read())) is not None:
+        error = error.maximum(rounding_error(dequantised, torch.float16))
+    if (terms := weight.codec.cancelling(weight.read())) is not None:  # these suffer a few float32 roundings
         error += terms.repeat_interleave(weight.codec.group or weight.columns, -1)[..., : weight.columns] * 2**-22
-    return Estimate(numbers, error.square_())
+    return Estimate(dequantised, error.square_())
 
 
 def _ordered(x: Estimate, weight: Segment) -> Estimate:
-    return x if weight.order is None else Estimate(*(each[..., weight.order.long()] for each in x))
+    return x if weight.order is None else Estimate(*(field[..., weight.order.long()] for field in x))
 
 
 def estimate(x: Estimate, weight: Segment, dtype: torch.dtype) -> Estimate:

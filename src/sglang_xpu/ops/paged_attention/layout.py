@@ -40,9 +40,9 @@ class Batch(NamedTuple):
 class Mask(NamedTuple):
     """A custom mask that says which new tokens each new token sees. It replaces the causal mask.
 
-    Request r has a matrix of [count, cached + count] from starts[r] on. Its columns for cached tokens are not read.
+    Request r has a matrix of [new, cached + new] from allowed[starts[r]] on. Its cached columns are not read.
     """
 
     allowed: Tensor  # uint8
     starts: Tensor  # int64 [requests]
-    positions: Tensor | None = None  # int64 [tokens]: in a tree, a token's position is not its row
+    positions: Tensor | None = None  # int64 [tokens]: each new token's position, which in a tree follows from its depth

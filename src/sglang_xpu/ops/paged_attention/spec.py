@@ -28,7 +28,7 @@ class PagedAttention(Spec):
     cap: float = 0.0  # soft cap: scores become cap * tanh(score / cap)
     # The dtype of the attention sinks. A sink is a score for each head that is added only to softmax's denominator.
     sinks: torch.dtype | None = None
-    spans: bool = False  # a prefill may bring a mask, so that an image's tokens see each other
+    spans: bool = False  # a prefill may bring a `Mask`, so that the tokens of one image (a span) see each other
     drafts: int = 0  # with speculation, the tokens that a request verifies in one step
     branches: bool = False  # the layer also decodes a draft tree's branches, whose page table is int64
     invariant: bool = False  # a request must get the same bits in any batch, and however its prefill is chunked

@@ -1,4 +1,4 @@
-"""Launches the attention kernel on strided q, k and v, without copying them. `reference` has the shapes."""
+"""Launches the attention kernel on strided q, k and v, which are copied only if a head is not contiguous."""
 
 from collections.abc import Sequence
 
@@ -53,9 +53,8 @@ def _plan(
 
 def _aligned(x: Tensor) -> bool:
     """Returns whether tensor descriptors can load x. Each batch and head must start on 16 bytes, or 8 elements."""
-    return x.data_ptr() % 16 == (x.stride(0) | x.stride(2)) % 8 == 0 and describable(
-        x.shape[3], x.stride(1), x.itemsize
-    )
+    heads_aligned = x.data_ptr() % 16 == (x.stride(0) | x.stride(2)) % 8 == 0
+    return heads_aligned and describable(x.shape[3], x.stride(1), x.itemsize)
 
 
 def _attend(

@@ -25,7 +25,7 @@ def _load_tile(
     ROWS: tl.constexpr,
     STRIP: tl.constexpr,
 ) -> tl.tensor:
-    """Loads [ROWS, STRIP] of a head that has `rows` rows, padded with zeros. `tiles` is x's descriptor, or None."""
+    """Loads [ROWS, STRIP] from row `first` of a head's `rows`, padded with zeros. `tiles` is a descriptor, or None."""
     if tiles is not None:
         tile = tiles.load([first, first_column])
     else:
@@ -70,7 +70,7 @@ def flash_attention(
 
     With `bounds` (cu_seqlens), the one batch holds `sequences` that attend only within themselves, and any rows after
     them get zeros. A program owns QUERIES queries of one head, and takes KEYS keys at a time. GROUP heads share a KV
-    head, and the strides in capitals are from one token to the next.
+    head, and the strides in capitals are from one token to the next. With CAUSAL, the last query sees the last key.
 
     A head is cut into strips of STRIP columns, so that a head of 96 costs no more than 96 columns. With RELOAD_Q, the
     queries are read again for each tile of keys. That frees the registers for twice as many queries in a warp, which
@@ -78,8 +78,8 @@ def flash_attention(
 
     Softmax may subtract any number from the scores, and the running maximum only keeps the weights in range. bfloat16
     has so much range that, with SKIP_MAX, the unmasked keys are first tried with nothing subtracted, which saves
-    finding the maximum and rescaling. If a query's largest score turns out not to lie between about -55 and 69, the
-    program starts again with the usual online softmax.
+    finding the maximum and rescaling. If a query's largest scaled score turns out not to lie between about -55 and 69,
+    the program starts again with the usual online softmax.
     """
     tile, head, batch = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     q += batch * q_batch_stride + head * q_head_stride
@@ -90,7 +90,7 @@ def flash_attention(
         sequence = find_sequence(bounds, sequences + 1, tile, QUERIES)  # the rows after the last count as one more
         begin = tl.load(bounds + sequence).to(tl.int32)
         end = tl.load(bounds + sequence + 1, sequence < sequences, queries).to(tl.int32)
-        tile -= begin // QUERIES + sequence  # the sequence's first tile
+        tile -= begin // QUERIES + sequence  # counts from the sequence's first tile
         queries = end - begin
         keys = tl.where(sequence < sequences, queries, 0)
         q += begin.to(tl.int64) * Q_STRIDE

@@ -19,7 +19,7 @@ class Pairs(NamedTuple):
     """A batch's (token, expert) pairs, and the size of the blocks that they are sorted into."""
 
     routes: Tensor
-    block: int
+    block: int  # pairs in a block, or `plans.UNSORTED`
     aligned: tuple[Tensor, ...] = ()  # `moe.align`'s sorted pairs, blocks' experts and total; empty if unsorted
 
 
@@ -40,7 +40,7 @@ class Matmul(NamedTuple):
         return self.weight.outputs // 2 if self.gated else self.weight.outputs
 
     def arguments(self) -> tuple[Any, ...]:
-        """Returns the arguments that follow x and `out` in all three kernels."""
+        """Returns the arguments that follow x and `out` in `expert_row`, `expert_tile` and `expert_blocks`."""
         weight, constants = self.weight, _limit_and_alpha(self.function)
         return weight.tensors, weight.bias, self.routing_weights, self.width, weight.columns, *constants
 
@@ -75,7 +75,7 @@ def _by_rows(
     tiles = matmul.tiles_across(launch.constants["OUTPUTS"])
     band = math.gcd(tiles, plans.WIDEST_BAND)
     grid = band, count // choices, tiles // band
-    routing = count // rows, routes, weight.experts
+    routing = count // rows, routes, weight.experts  # pairs_per_x, routes and experts
     launch(grid, x, out, *matmul.arguments(), weight.order, inputs, *routing, scale, updates)
     return out
 
@@ -112,7 +112,7 @@ def _multiply(x: Tensor, matmul: Matmul, pairs: Pairs) -> Tensor:
 
 
 def _activate(both: Tensor, width: int, function: Nonlinearity, updates: Tensor | None) -> Tensor:
-    """Returns the activation of `both`, and zeroes `updates` if it is given."""
+    """Returns the activation of `both`, the gate and up results. It also zeroes `updates`, if that is given."""
     launch, out = plans.activation(function), both.new_empty((len(both), width))
     grid, hidden = (len(both), cdiv(width, launch.constants["ELEMENTS"])), 0 if updates is None else updates.shape[2]
     launch(grid, both, out, width, *_limit_and_alpha(function), updates, hidden)

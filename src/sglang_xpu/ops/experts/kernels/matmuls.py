@@ -1,8 +1,9 @@
 """The experts' matmul kernels: one for a few unsorted (token, expert) pairs, and two for blocks that share an expert.
 
 With a FUNCTION, each computes the gate and up outputs together, and applies the activation as its epilogue. FUNCTION,
-PAIRING, `limit` and `alpha` are the fields of `Nonlinearity`. `matmul.kernels` defines the weight's arguments.
-`sorted_pairs`, `owners` and `used` are the outputs of `moe.align`. A block whose expert is -1 gets zeros.
+PAIRING, `limit` and `alpha` are `Nonlinearity`'s name, rows, limit and alpha. `matmul.kernels` defines the weight's
+arguments, and a pair has `width` results. `moe.align` gives `sorted_pairs`, whose padding is `pairs` or more, `owners`,
+each block's expert, and `used`, the length of `sorted_pairs` that is filled. A block whose expert is -1 gets zeros.
 """
 
 import triton

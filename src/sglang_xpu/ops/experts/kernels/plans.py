@@ -16,10 +16,10 @@ from sglang_xpu.weights.codec import Codec
 from sglang_xpu.weights.codecs.plain import PLAIN
 
 UNSORTED, BY_TORCH = 1, 0  # what `block` returns for the row kernel, and for the torch fallback
-# Maps each block size to the most (token, expert) pairs for each expert, on average, at which it is used.
+# A block is this many sorted (token, expert) pairs. Each size is used up to this many pairs per expert, on average.
 BLOCKS = {16: 24, 64: 96, 128: 1 << 31}
-TALLEST_ON_INTEL = 64
-WIDEST_BAND = 32  # of the row kernel's grid, in tiles
+TALLEST_ON_INTEL = 64  # the largest block size
+WIDEST_BAND = 32  # the most tiles in a band of `expert_row`'s grid
 MOST_WITHOUT_DOT = 8  # without matrix units, the row kernel takes up to this many pairs for each expert
 
 

@@ -1,6 +1,6 @@
 """Prefill in two launches: the first solves each chunk on its own, and the second carries the state through them.
 
-In a chunk, with G the running sum of g and S the state before it, the updates d_i obey
+In a chunk, with G the running sum of the log decays and S the state before it, the updates d_i obey
 
     d_i = beta_i (v_i - exp(G_i) S k_i - sum_{j<i} exp(G_i - G_j) (k_j . k_i) d_j)
 
@@ -93,8 +93,8 @@ def gdn_scan(
     """Carries the state through a sequence's chunks, and writes the outputs. The state stays in float32 until the end.
 
     `gdn_solve` describes the three tensors after v, and `prefill` describes `marks`. A program owns ROWS rows of one
-    head's state, in the form that `scaled_state` describes. The loop runs in two parts, and saves the snapshot between
-    them.
+    head's state, as tiles of STRIP columns in the form that `scaled_state` describes. COLUMNS is KEY_SIZE, padded. The
+    loop runs in two parts, and saves the snapshot between them.
     """
     WIDTH: tl.constexpr = KEY_HEADS * GROUP * VALUE_SIZE
     STRIPS: tl.constexpr = COLUMNS // STRIP
@@ -106,7 +106,7 @@ def gdn_scan(
     value, state_at = head * VALUE_SIZE + row, head * (VALUE_SIZE * KEY_SIZE)
     slot, first = tl.load(slots + sequence).to(tl.int64), tl.load(starts + sequence).to(tl.int64)
     length = (tl.load(starts + sequence + 1) - first).to(tl.int32)
-    first_chunk, count = first // CHUNK + sequence, tl.cdiv(length, CHUNK)
+    first_chunk, count = first // CHUNK + sequence, tl.cdiv(length, CHUNK)  # see `chunk_count`
     unit_qk += (head // GROUP * chunks + first_chunk) * (2 * CHUNK * COLUMNS)
     mixes += (head * chunks + first_chunk) * (2 * CHUNK * CHUNK)
     decays += (head * chunks + first_chunk) * CHUNK
@@ -118,7 +118,7 @@ def gdn_scan(
         value_tiles = tl.make_tensor_descriptor(v, [tl.maximum(length, 1), VALUE_SIZE], [v_stride, 1], [CHUNK, ROWS])
     pool += tl.maximum(slot, 0) * pool_stride + state_at
     state, exponent = load_state(pool, slot >= 0, first_row, VALUE_SIZE, KEY_SIZE, ROWS, STRIP, STRIPS)
-    mark = count * 0 - 1
+    mark = count * 0 - 1  # the chunk before which to save a snapshot, or -1
     if marks is not None:
         mark = tl.load(marks + sequence).to(tl.int32) * (SNAPSHOT_GRID // CHUNK)
         snapshots += sequence * (WIDTH * KEY_SIZE) + state_at
@@ -135,12 +135,13 @@ def gdn_scan(
                 values = _transposed(value_tiles.load([at, first_row]), ROWS)
             else:
                 values = load(v + token * v_stride + row, live)
+            # `unit_qk` holds a chunk's queries from row 2 * at, and then its keys.
             predicted, result = tl.zeros((ROWS, CHUNK), tl.float32), tl.zeros((ROWS, CHUNK), tl.float32)
             for strip in tl.static_range(STRIPS):
                 before, keys = state[strip].to(DTYPE), unit_tiles.load([2 * at + CHUNK, strip * STRIP])
                 predicted = tl.dot(before, keys.T, predicted, input_precision="ieee")
                 result = tl.dot(before, unit_tiles.load([2 * at, strip * STRIP]).T, result, input_precision="ieee")
-            # Larger values raise their row's exponent, which shrinks all that was computed under the last one.
+            # Larger values raise their row's exponent, which shrinks all that was computed under the old exponent.
             grown = tl.maximum(exponent, row_exponents(values))
             shrink, exponent = tl.exp2(exponent - grown), grown
             residuals, result = values * tl.exp2(-exponent) - predicted * (decay * shrink), result * (decay * shrink)

@@ -40,10 +40,10 @@ def _ordered(x: Tensor, weight: Segment) -> Tensor:
 
 
 def prepare(x: Tensor, weight: Segment, in_parts: bool = False) -> Call:
-    """Prepares the matmul of a contiguous x [rows, inputs]. With `in_parts`, its result is always float32 sums."""
+    """Prepares the matmul of a contiguous x [rows, inputs]. With `in_parts`, the caller adds up float32 splits."""
     (rows, inputs), (codec, tensors, outputs, columns, order, bias, _) = x.shape, weight
     check_shapes(inputs, weight)
-    if rows <= plans.limits()[0]:
+    if rows <= plans.limits()[0]:  # few enough for the row kernel
         launch = plans.row(codec)
         out = x.new_empty((1, rows, outputs), dtype=torch.float32) if in_parts else x.new_empty((rows, outputs))
         programs = rows * cdiv(outputs, launch.constants["OUTPUTS"])
@@ -53,7 +53,7 @@ def prepare(x: Tensor, weight: Segment, in_parts: bool = False) -> Call:
     x, tiles = _ordered(x, weight), cdiv(rows, plan.rows) * plan.tiles_across
     if x.data_ptr() % BASE_ALIGNMENT:
         x = x.clone()
-    # The kernel writes either `out` or `partial`. The other is there only for its dtype, so one binary serves both.
+    # The kernel writes `partial`, or `out` if `splits` is 0. The other only gives a dtype, so one binary serves both.
     if (splits := plan.splits(tiles, merged=not in_parts)) > 1 or in_parts:
         partial = x.new_empty((splits, rows, outputs), dtype=torch.float32)
         return Call(
@@ -79,13 +79,13 @@ def _dequantise_and_matmul(x: Tensor, weight: Segment) -> Tensor:
     check_shapes(x.shape[1], weight)
     x, out = _ordered(x, weight), x.new_empty((len(x), weight.outputs))
     # The fewest equal slabs of at most SCRATCH weights, each rounded up to 256 rows.
-    step = cdiv(weight.outputs, 256 * cdiv(weight.outputs * weight.columns, SCRATCH)) * 256
-    for first in range(0, weight.outputs, step):
-        part = out[:, first : first + step]
+    slab = cdiv(weight.outputs, 256 * cdiv(weight.outputs * weight.columns, SCRATCH)) * 256
+    for first in range(0, weight.outputs, slab):
+        part = out[:, first : first + slab]
         if weight.bias is None:
             torch.mm(x, unpack(weight, x.dtype, first, part.shape[1]).T, out=part)
         else:
-            torch.addmm(weight.bias[first : first + step], x, unpack(weight, x.dtype, first, part.shape[1]).T, out=part)
+            torch.addmm(weight.bias[first : first + slab], x, unpack(weight, x.dtype, first, part.shape[1]).T, out=part)
     return out
 
 

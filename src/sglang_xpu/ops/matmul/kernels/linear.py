@@ -38,6 +38,7 @@ def linear_row_program(
     """
     row, n = (program % rows).to(tl.int64), program // rows * OUTPUTS + tl.arange(0, OUTPUTS)
     x += row * (columns if order is None else inputs)
+    # A linear layer has no routes or routing weights, one expert and one choice.
     total = row_matmul(
         x, tensors, order, bias, None, None, n, n < outputs, 1, outputs, columns, inputs, CODEC, 1, SPANS
     )
@@ -66,6 +67,7 @@ def linear_tile_program(
     """Computes x @ weight.T + bias. A program owns a tile of ROWS x OUTPUTS, and one split of the columns.
 
     Each split writes its sums to `partial` [splits, rows, outputs]. If `splits` is 0, the whole sums go to `out`.
+    BLOCK_LOADS chooses `block_matmul` over `tile_matmul`. Both explain COLUMNS and SCALE_FIRST.
     """
     down, across = (rows + ROWS - 1) // ROWS, (outputs + OUTPUTS - 1) // OUTPUTS
     split, tile = program // (down * across), program % (down * across)
@@ -75,7 +77,7 @@ def linear_tile_program(
     steps, parts = (columns + COLUMNS - 1) // COLUMNS, tl.maximum(splits, 1)
     first, last = split * steps // parts, (split + 1) * steps // parts
     partial += (split * rows).to(tl.int64) * outputs
-    if BLOCK_LOADS:
+    if BLOCK_LOADS:  # W is the whole weight: expert 0, offset 0, height `outputs` and STRIDE 1
         total = block_matmul(
             x, top, rows, tensors, bias, 0, 0, outputs, left, first, last, outputs, columns,
             CODEC, 1, ROWS, OUTPUTS, COLUMNS, SCALE_FIRST,
@@ -150,7 +152,7 @@ def merge_splits(
     SPLITS: tl.constexpr,
     ELEMENTS: tl.constexpr,
 ) -> None:
-    """Adds up the splits' partial sums in a fixed order. A program owns ELEMENTS elements of `out`."""
+    """Adds up `splits` partial sums, at most SPLITS, in a fixed order. A program owns ELEMENTS elements of `out`."""
     at, size = tl.program_id(0) * ELEMENTS + tl.arange(0, ELEMENTS), rows * outputs
     total = tl.zeros((ELEMENTS,), tl.float32)
     for SPLIT in tl.static_range(SPLITS):
@@ -177,15 +179,15 @@ def unpack_weights(
     DTYPE: tl.constexpr = out.dtype.element_ty
     # Each weight is rounded once. The arithmetic is in DTYPE if that is enough for that, and otherwise in float32.
     SCALE_DTYPE: tl.constexpr = tensors[len(CODEC.planes)].dtype.element_ty
-    EXACT: tl.constexpr = DTYPE if SCALE_DTYPE == DTYPE and CODEC.row_scale is None else tl.float32
+    ARITHMETIC: tl.constexpr = DTYPE if SCALE_DTYPE == DTYPE and CODEC.row_scale is None else tl.float32
     step, row, expert = (
         tl.program_id(0),
         tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS),
         tl.program_id(2).to(tl.int64),
     )
     n, real = top // OUTPUTS * OUTPUTS + row, row < count
-    numbers, entries = load_tile(tensors, expert, n, real, step, outputs, columns, CODEC, EXACT, COLUMNS)
-    values = dequantise(numbers, entries, CODEC, EXACT).reshape(OUTPUTS, COLUMNS)
+    numbers, entries = load_tile(tensors, expert, n, real, step, outputs, columns, CODEC, ARITHMETIC, COLUMNS)
+    values = dequantise(numbers, entries, CODEC, ARITHMETIC).reshape(OUTPUTS, COLUMNS)
     values = finish(values, tensors, None, expert, n[:, None], real[:, None], False, outputs, columns, CODEC)
     column = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     places = out + (expert * count + row)[:, None] * columns + column

@@ -29,7 +29,7 @@ TILE_SPACE = {
     "num_stages": (2, 3, 4),
 }
 BLOCK_SPACE = {"OUTPUTS": (16, 32), "COLUMNS": (64, 128, 256), "num_stages": (1, 2)}
-FILL_SPACE = {"FILL": (1, 2, 4, 8)}
+FILL_SPACE = {"FILL": (1, 2, 4, 8)}  # FILL is the number of programs that keep one core busy
 INTEL_ROW = {"OUTPUTS": 4, "SPANS": 64, "num_warps": 4, "warp_size": 16}
 DG2_ROW = {"OUTPUTS": 2}  # its registers are half as wide
 INTEL_TILE = {"OUTPUTS": 64, "COLUMNS": 128, "num_warps": 8, "num_stages": 2, "grf_mode": "256"}
@@ -37,10 +37,7 @@ INTEL_BLOCKS = {"OUTPUTS": 16, "COLUMNS": 128, "num_stages": 1, "grf_mode": "256
 
 
 def _tile_tables(kind: str, *cuda: tuple[int, int, int, int]) -> dict[int, Tiles]:
-    """Returns a table for each tile height.
-
-    Each of `cuda` gives OUTPUTS, COLUMNS, num_stages and FILL, which is the number of programs that keep one core busy.
-    """
+    """Returns `Tiles` for each of HEIGHTS. Each of `cuda` gives OUTPUTS, COLUMNS, num_stages and FILL."""
     tables = {}
     for rows, (outputs, columns, stages, fill) in zip(HEIGHTS, cuda, strict=True):
         intel = INTEL_TILE | {"FILL": 4, "num_warps": 16 if rows == 64 else 8}
@@ -95,16 +92,16 @@ def takes_block_loads(decoder: Decoder, dtype: torch.dtype, outputs: int, column
 def fitted_to_blocks(
     tiles: dict[str, Any], decoder: Decoder, rows: int, outputs: int, crowded: bool = False
 ) -> dict[str, Any]:
-    """Returns `block_matmul`'s constexprs and options, given a table's row.
+    """Returns `block_matmul`'s constexprs and options, given the result of `Tiles.pick`.
 
-    A zero point or a minimum would double a tall tile's dots. So that tile takes two warps, and scales its weights.
-    So does a `crowded` one, whose kernel has no registers for each group's sums.
+    A zero point or a minimum would double the dots, so a tile of 64 rows then takes two warps and scales its weights
+    first. It also does so if `crowded`, which means that its kernel has no registers for each group's sums.
     """
     scale_first = rows >= 64 and (crowded or decoder.zero is not None or decoder.minimum is not None)
     # A tall tile has registers for the scales of only a few groups.
     columns = min(tiles["COLUMNS"], 2 * decoder.group) if rows >= 64 and decoder.group else tiles["COLUMNS"]
     width = INTEL_LANES if scale_first else tiles["OUTPUTS"]
-    if device.runs_interpreted():  # It takes as long over a narrow tile as over a wide one.
+    if device.runs_interpreted():  # The interpreter takes as long over a narrow tile as over a wide one.
         width = 256
     return tiles | {
         "CODEC": decoder,
@@ -117,11 +114,11 @@ def fitted_to_blocks(
 
 
 def fitted_to_tile(tiles: dict[str, Any], codec: Codec, rows: int, dtype: torch.dtype) -> dict[str, Any]:
-    """Returns `tile_matmul`'s constexprs and options, given a table's row.
+    """Returns `tile_matmul`'s constexprs and options, given the result of `Tiles.pick`.
 
-    The tables assume 4-bit codes and 16-bit inputs. COLUMNS is reduced for wider ones, to fit shared memory. Scales in
-    another dtype would take each weight through float32. They are applied to sums instead, if the groups are long and
-    there are registers for a second accumulator.
+    Those tiles assume codes of under 8 bits and 16-bit inputs. COLUMNS is reduced for wider ones, to fit shared memory.
+    Scales that are not in `dtype` would take each weight through float32. They are applied to sums instead, if the
+    groups are long and there are registers for a second accumulator.
     """
     decoder, scales = codec.decoder, codec.parts(dtype).get("scales")
     columns = max(tiles["COLUMNS"] // (1 if _is_narrow(decoder) else 2) // (dtype.itemsize // 2), decoder.period, 32)
@@ -154,13 +151,13 @@ def limits() -> tuple[int, float]:
 
 
 def fitted_to_row(tiles: dict[str, Any], decoder: Decoder) -> dict[str, Any]:
-    """Returns `row_matmul`'s constexprs and options, given a table's row.
+    """Returns `row_matmul`'s constexprs and options, given the result of `Tiles.pick`.
 
-    The tables assume 4-bit codes. Narrower planes have longer spans, and a row may have too few for all threads, so
-    a program has fewer warps. Giving those warps other outputs instead would send x through shared memory.
+    Those tiles assume 4-bit codes. Narrower planes have longer spans, and a row may have too few for all threads, so
+    a program has divisor warps. Giving those warps other outputs instead would send x through shared memory.
     """
-    fewer = min(max(decoder.period // 64, 1), tiles["num_warps"])
-    return tiles | {"CODEC": decoder, "SPANS": tiles["SPANS"] // fewer, "num_warps": tiles["num_warps"] // fewer}
+    divisor = min(max(decoder.period // 64, 1), tiles["num_warps"])
+    return tiles | {"CODEC": decoder, "SPANS": tiles["SPANS"] // divisor, "num_warps": tiles["num_warps"] // divisor}
 
 
 @device.planned
@@ -173,7 +170,7 @@ def tile(codec: Codec, dtype: torch.dtype, outputs: int, columns: int, rows: int
     plan = _tile(codec, dtype, outputs, columns, 16 if rows <= 16 else 32 if rows <= 32 else 64)
     if plan.rows == 64 and plan.launch.constants["BLOCK_LOADS"]:
         # Intel's matrix units take as long over padding as over rows, and they idle if there are too few programs.
-        # Lower tiles decode each weight more often, which costs more than the padding if the groups are short.
+        # Tiles of 32 rows decode each weight more often, which costs more than the padding if the groups are short.
         much_padding = rows < 256 and cdiv(rows, 32) % 2 == 1 and not 0 < codec.group < 64
         if much_padding or (rows <= 64 and plan.tiles_across < plan.full):
             return _tile(codec, dtype, outputs, columns, 32)

@@ -1,7 +1,8 @@
 """Multiplies one row of inputs by some rows of a weight (a GEMV), without `tl.dot`.
 
-A thread takes a *span* of each row: half of each block in one period of the codec, so that it loads 16 bytes at a time.
-That is 8 columns from each of the period's slices. The scales are applied to sums, and never to single weights.
+Here a *span* is one thread's share of a row: half of each block in `Decoder.period` columns, so that it loads 16 bytes
+at a time. That is 8 columns from each of those slices. Span s is half s & 1 of period s >> 1. The scales are applied to
+sums, and never to single weights.
 """
 
 import triton
@@ -27,7 +28,7 @@ def _slice_codes(
     CODEC: tl.constexpr,
     SLICE: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the spans' codes in one slice, in pairs, as int32 [spans, outputs, 4].
+    """Returns the spans' codes in one slice, as int32 [spans, outputs, 4] with a code in each half.
 
     The slices of a block repeat each other's loads, which the compiler merges.
     """
@@ -50,6 +51,7 @@ def _plane_codes(
     PERIOD: tl.constexpr,
     SLICE: tl.constexpr,
 ) -> tl.tensor:
+    # `width` counts blocks, and `first` counts int32s, of which a block has 8.
     width, block = plane_width(columns, BITS) // 16, (span >> 1) * (PERIOD * BITS // 256) + SLICE * BITS // 16
     if PERIOD * BITS > 256:
         wanted = wanted & (block < width)[:, None]
@@ -78,8 +80,8 @@ def row_matmul(
 ) -> tl.tensor:
     """Returns the outputs with the indices `n`, masked by `real`, in float32. It reads SPANS spans at a time.
 
-    With `routes`, the result is a sum over CHOICES experts. Each has its own row of x, and is multiplied by its routing
-    weight. Their spans are treated as one long row, so that short rows keep all threads busy.
+    `routes` holds the ids of CHOICES experts, and an id outside [0, experts) adds nothing. Each has its own row of x,
+    and the result is their weighted sum. Their spans are treated as one long row, so short rows keep all threads busy.
     """
     OUTPUTS: tl.constexpr = n.shape[0]
     PERIOD: tl.constexpr = CODEC.period
@@ -106,7 +108,7 @@ def row_matmul(
                 entries = load_entries(
                     tensors, expert[:, None], n[None, :], start[:, None], mask, outputs, columns, CODEC
                 )
-            before, after, offset = 1.0, 1.0, 0.0
+            before, after, offset = 1.0, 1.0, 0.0  # see `Decoder.numbers`
             if CODEC.numbers is None:
                 places = tensors[0] + rows[:, :, None] * columns + column[:, None, :]
                 values = tl.load(places, (inside[:, None] & real[None, :])[:, :, None], 0.0).to(tl.float32)

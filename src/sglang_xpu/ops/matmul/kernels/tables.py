@@ -31,7 +31,7 @@ def _load_entry(
     SPAN: tl.constexpr,
 ) -> tl.tensor:
     BITS: tl.constexpr = table.dtype.element_ty.primitive_bitwidth
-    if SPAN == 0:
+    if SPAN == 0:  # SPAN columns share an entry, or with 0 the whole row
         table, at = table + expert * outputs, n
     else:
         # Intel's compiler makes a branch of a signed division, and moves no load across it.
@@ -82,7 +82,7 @@ def look_up(
 
 @triton.jit
 def with_looked_up_pairs(codes: tl.tensor, words: tl.tensor) -> tl.tensor:
-    """Completes pairs of codes. Each of the codebook's words serves two adjacent pairs."""
+    """Appends the codebook's 7 low bits to both codes in each int32. One of its words serves two adjacent int32s."""
     return codes << 7 | tl.join(words, words >> 8).reshape(codes.shape) & 0x7F007F
 
 
@@ -133,7 +133,7 @@ def finish(
     columns: tl.tensor,
     CODEC: tl.constexpr,
 ) -> tl.tensor:
-    """Applies the scales of the rows `n` to their float32 sums, and adds their bias where `biased`."""
+    """Applies the per-row scales, if any, to the float32 sums of the rows `n`, and adds their bias where `biased`."""
     if CODEC.row_scale is not None:
         entries = load_entries(tensors, expert, n, 0, real, outputs, columns, CODEC)
         total *= CODEC.row_scale(entries, tl.float32).to(tl.float32)

@@ -28,13 +28,13 @@ def _plane_codes(
     BITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """Returns one plane's bits of a tile's codes, in pairs, as int32 [rows, COLUMNS / 2]."""
+    """Returns one plane's bits of a tile's codes, as int32 [rows, COLUMNS / 2] with a code in each half."""
     OUTPUTS: tl.constexpr = rows.shape[0]
     WORDS: tl.constexpr = COLUMNS * BITS // 32
     word, width = step * WORDS + tl.arange(0, WORDS), plane_width(columns, BITS) // 16 * 8
     places = plane.to(tl.pointer_type(tl.int32)) + (rows * width)[:, None] + word[None, :]
     words = tl.load(places, real[:, None] & (word < width)[None, :], 0)
-    for LEVEL in tl.static_range(4):
+    for LEVEL in tl.static_range(4):  # shifts by 8, 4, 2 and 1 bring each slice to the lowest bits of a copy
         if 8 >> LEVEL >= BITS:
             words = tl.join(words, words >> (8 >> LEVEL))
     slices = words.reshape(OUTPUTS, WORDS // 8, 8, 16 // BITS).permute(0, 1, 3, 2)
@@ -93,14 +93,15 @@ def tile_matmul(
     COLUMNS: tl.constexpr,
     SCALE_FIRST: tl.constexpr,
 ) -> tl.tensor:
-    """Returns weight[n] @ x[m].T in float32, for `finish`. `real` masks `n`, and `live` masks `m`.
+    """Returns weight[n] @ x[m].T in float32, without the row scales and the bias, which `finish` applies.
 
     It covers the steps from `first` up to `last`, of COLUMNS columns each. Without SCALE_FIRST, the scale is applied to
     each step's sums, so a step must lie within one group, and the codec must have no minimum.
     """
     DTYPE: tl.constexpr = x.dtype.element_ty
     OUTPUTS: tl.constexpr = n.shape[0]
-    # Numbers that a wider scale will take through float32 are decoded in float16, which converts to it in one step.
+    # This scale only shows its dtype. If that is not bfloat16, a bfloat16 model scales in float32. So the numbers are
+    # decoded in float16, which converts to float32 in one step.
     scale = tl.full((), 1, DTYPE)
     if SCALE_FIRST and CODEC.scale is not None:
         scale = CODEC.scale(load_entries(tensors, expert, n, 0, real, outputs, columns, CODEC), DTYPE)

@@ -98,9 +98,10 @@ def paged_attention(
     [splits, all_tokens, heads, VALUE_SIZE + TRAILER].
 
     Most tensors are fields of `layout`'s `Cache`, `Batch` and `Mask`. A request aims for `wanted` splits of at least
-    `shortest` keys. GROUP heads share a KV head, and with PACKED, q is [KV_HEADS, all_tokens, GROUP, SIZE].
-    LOCAL is "window", "chunk" or None, and `reach` is its length. CAP is the soft cap, DOT allows `tl.dot`, and
-    `k_inverse` is 1 / k_scale. With HOLD, the queries stay in registers.
+    `shortest` keys. SIZE is the head size of q and k. GROUP heads share a KV head, and with PACKED, q is [KV_HEADS,
+    all_tokens, GROUP, SIZE]. LOCAL is "window", "chunk" or None, and `reach` is its length. CAP is the soft cap, DOT
+    allows `tl.dot`, and `k_inverse` is 1 / k_scale. With HOLD, the queries stay in registers. `plans` explains the
+    tiles.
 
     `cache` explains MANTISSA and PREFETCH, and LOAD and NEW_LOAD: how cached and new keys are loaded. With
     UNMASKED_LOOP, the tiles that need no mask get a loop of their own. Tiles of cached keys begin at multiples of KEYS,
@@ -111,7 +112,7 @@ def paged_attention(
     CACHED_PART: tl.constexpr = PART // 2 if LOAD == "pairs" else PART
     NEW_Q_LOAD: tl.constexpr = "gather" if LOAD == "gather" else NEW_LOAD  # how q is loaded to meet the new keys
     BLOCK_STORES: tl.constexpr = NEW_Q_LOAD == "block"
-    LINE: tl.constexpr = 64 if MANTISSA else 32  # the cache's elements in a cache line
+    LINE: tl.constexpr = 64 if MANTISSA else 32  # the KV cache's elements in 64 bytes
     RECORD: tl.constexpr = VALUE_SIZE + TRAILER
     K_STRIDE: tl.constexpr = KV_HEADS * SIZE
     V_STRIDE: tl.constexpr = KV_HEADS * (SIZE if LATENT else VALUE_SIZE)
@@ -145,7 +146,7 @@ def paged_attention(
     if LOCAL is not None:
         low = _earliest(prefix if positions is not None else prefix + first_token, reach, LOCAL)
 
-    split, splits, used = 0, 1, 1
+    split, splits, used = 0, 1, 1  # `splits` were launched, and this request fills `used` of them, `length` keys each
     if table is not None:
         split, splits = tl.program_id(2), tl.num_programs(2)
         begin, end = low // KEYS * KEYS, high if k is None else prefix
@@ -249,8 +250,8 @@ def paged_attention(
                         elif CAUSAL:
                             visible = visible & ((at - prefix)[None, :] <= token[:, None])
                         if positions is not None:
-                            depth = tl.load(positions + first + tl.maximum(clamped - prefix, 0)).to(tl.int32)
-                            at = tl.where(at < prefix, at, depth)
+                            new_position = tl.load(positions + first + tl.maximum(clamped - prefix, 0)).to(tl.int32)
+                            at = tl.where(at < prefix, at, new_position)
                     if LOCAL == "window" and positions is None:  # the same as below, with fewer values for each row
                         visible = visible & ((at - prefix + reach)[None, :] > token[:, None])
                     elif LOCAL is not None:
@@ -280,15 +281,15 @@ def paged_attention(
         sink_rescale = tl.exp2(row_max - new_max)
         row_max, row_sum = new_max, row_sum * sink_rescale + tl.exp2(sink - new_max)
         acc = scaled(acc, sink_rescale[:, None])
-    result = (first + first_token) * (KV_HEADS * GROUP) + first_head
+    out_row = (first + first_token) * (KV_HEADS * GROUP) + first_head
     if used == 1:
-        rows = out + result * VALUE_SIZE, KV_HEADS * GROUP * VALUE_SIZE, heads, tokens
+        rows = out + out_row * VALUE_SIZE, KV_HEADS * GROUP * VALUE_SIZE, heads, tokens
         factors = (1 / tl.where(row_sum == 0, 1.0, row_sum))[:, None]  # a row of padding may see no key
         for P in tl.static_range(PIECES):
             column = block * VALUES + P * PIECE
             store_results(rows, row, column, acc[P] * factors, VALUE_SIZE, VALUE_SIZE, HEADS, BLOCK_STORES)
     if table is not None:
-        partial += (tl.program_id(2).to(tl.int64) * all_tokens * (KV_HEADS * GROUP) + result) * RECORD
+        partial += (tl.program_id(2).to(tl.int64) * all_tokens * (KV_HEADS * GROUP) + out_row) * RECORD
         records = partial, KV_HEADS * GROUP * RECORD, heads, tokens
         if used > 1:
             for P in tl.static_range(PIECES):
@@ -328,8 +329,8 @@ def paged_merge(
     """
     row = tl.program_id(0).to(tl.int64)
     partial += row * (VALUE_SIZE + TRAILER)
-    used = splits - tl.load(partial + VALUE_SIZE + 2).to(tl.int32)
-    if used == 1:
+    used = splits - tl.load(partial + VALUE_SIZE + 2).to(tl.int32)  # see TRAILER
+    if used == 1:  # `paged_attention` has written `out`
         return
     first_column = tl.program_id(1) * COLUMNS
     top, total, acc = tl.full((), INITIAL_MAX, tl.float32), 0.0, tl.zeros((COLUMNS,), tl.float32)

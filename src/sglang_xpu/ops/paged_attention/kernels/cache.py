@@ -59,7 +59,7 @@ def load_tile(
     LOAD: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
-    """Loads tile number `index` along KEYS rows of SIZE columns. It is [KEYS, COLUMNS], unless TRANSPOSED."""
+    """Loads [KEYS, COLUMNS] from column index * COLUMNS of rows that are SIZE long, or its transpose."""
     if LOAD == "gather":
         rows = source[0]
         if MANTISSA:
@@ -95,10 +95,10 @@ def prefetch(
     KEYS: tl.constexpr,
     LINE: tl.constexpr,
 ) -> tl.tensor:
-    """Reads a word from each cache line in COLUMNS columns of a "block" source. The caller must use the result.
+    """Reads a word from every LINE elements (a cache line) in COLUMNS columns of a "block" or "pairs" source.
 
     Intel's compiler issues a few block loads at a time, so a tile would wait for memory once for every 64 bytes of its
-    width. After these small loads, which are issued together, it waits once.
+    width. After these small loads, which are issued together, it waits once. The caller must use the result.
     """
     base, stride, height, _ = source
     rows, words = base + tl.minimum(tl.arange(0, KEYS), height - 1) * stride, tl.zeros((KEYS,), tl.int32)

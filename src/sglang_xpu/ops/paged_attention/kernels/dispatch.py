@@ -15,7 +15,7 @@ INVARIANT_SPLITS = 16
 
 _TRAILER = TRAILER.value
 _THREE_NONES: tuple[Tensor | None, ...] = None, None, None
-_NO_CACHE = None, None, None, 1.0, 1.0
+_NO_CACHE = None, None, None, 1.0, 1.0  # the fields of `Cache`
 
 
 def _with_stride(x: Tensor, size: int, width: int, alignment: int) -> tuple[Tensor, int]:
@@ -25,9 +25,9 @@ def _with_stride(x: Tensor, size: int, width: int, alignment: int) -> tuple[Tens
     16 divides the stride, so that must follow from `width` too, or a second stride could cause a compilation.
     """
     strides = x.stride()
-    apart = len(strides) == 3 and strides[1] != size and x.shape[1] > 1
+    heads_apart = len(strides) == 3 and strides[1] != size and x.shape[1] > 1
     aligned = (x.data_ptr() | strides[0] * x.itemsize) % alignment == 0 and (strides[0] % 16 == 0) == (width % 16 == 0)
-    if apart or strides[-1] != 1 or not aligned:
+    if heads_apart or strides[-1] != 1 or not aligned:
         return x.clone(memory_format=torch.contiguous_format), width
     return x, strides[0]
 
@@ -42,6 +42,7 @@ def _splits(
     if longest <= UNSPLIT:
         return 1, 1, UNSPLIT
     wanted = max(plan.full // programs, 1)
+    # In a decode or verify step, one long request may outlast the rest. It gets at most one split for each 2048 keys.
     spare = min(SPARE_SPLITS * plan.full // programs, SPARE_SPLITS, longest // 2048) if few_queries else 1
     return min(max(wanted, spare), plan.most_splits, -(-longest // plan.shortest)), wanted, plan.shortest
 
@@ -64,15 +65,16 @@ def _attend(
     This runs for every layer of every eager step, so it makes as few Python calls as it can.
     """
     table, firsts, cached, longest, starts, counts, scattered = batch
-    plan = plans.attention(layer, usual_queries, 0 if cache is None else 1 if scattered else layer.page_size)
+    page_size = 0 if cache is None else 1 if scattered else layer.page_size
+    plan = plans.attention(layer, usual_queries, page_size)
     heads, head_size, value_size = layer.heads, layer.head_size, layer.value_size
     tokens, k_stride, v_stride = q.shape[0], 0, 0
     q, q_stride = _with_stride(q, head_size, heads * head_size, plan.alignment)
     if k is not None and v is not None:
         k, k_stride = _with_stride(k, head_size, layer.kv_heads * head_size, plan.alignment)
         v, v_stride = _with_stride(v, value_size, layer.kv_heads * value_size, plan.alignment)
-    requests, count = (tokens, 1) if starts is None else (len(counts), max(counts))
-    programs_per_request = -(-count // plan.tokens) * plan.across
+    requests, most_new = (tokens, 1) if starts is None else (len(counts), max(counts))
+    programs_per_request = -(-most_new // plan.tokens) * plan.across
     out = q.new_empty((tokens, heads * value_size))
     if not tokens:
         return out

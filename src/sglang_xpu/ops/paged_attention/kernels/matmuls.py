@@ -1,7 +1,7 @@
 """The two matmuls of attention, on one tile of keys.
 
-Keys are multiplied PART columns at a time, and the result is a tuple of pieces that are multiplied one at a time. On
-Intel every warp holds a whole tile of keys or values, and a wide one would spill.
+Keys are multiplied PART columns at a time, and values PIECE columns at a time, so the accumulator is a tuple of pieces.
+On Intel every warp holds a whole tile of keys or values, and a wide one would spill.
 """
 
 import triton
@@ -38,7 +38,7 @@ def scores_of(
     HOLD: tl.constexpr,
     DOT: tl.constexpr,
 ) -> tl.tensor:
-    """Returns q k^T, [ROWS, KEYS], for a source of `keys`. With HOLD, `queries` is from `hold_queries`."""
+    """Returns q k^T, [ROWS, KEYS]. `keys` is a `load_tile` source, and `queries` is `rows`, or with HOLD its tiles."""
     scores = tl.zeros((ROWS, KEYS), tl.float32)
     if HOLD:
         for INDEX in tl.static_range(len(queries)):

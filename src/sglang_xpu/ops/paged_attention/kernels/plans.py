@@ -13,16 +13,16 @@ from sglang_xpu.ops.kv_cache.kernels import MANTISSAS
 from sglang_xpu.ops.paged_attention.kernels.attend import paged_attention, paged_merge
 from sglang_xpu.ops.paged_attention.spec import PagedAttention
 
-# ROWS is the most query rows in a program, and VALUES is the most columns of their result. PART and PIECE are the most
-# columns of a key and of a value in one matmul. FILL is the number of programs that keep one core busy, and SHORTEST is
-# the fewest keys that are worth a split.
+# ROWS is the most query rows in a program, and VALUES is the most columns of their result. KEYS is the keys in a tile.
+# PART and PIECE are the most columns of a key and of a value in one matmul. FILL is the number of programs that keep
+# one core busy, and SHORTEST is the fewest keys that are worth a split.
 _INTEL = {"num_stages": 2, "grf_mode": "256", "FILL": 4, "SHORTEST": 256}
 _NO_DOT = {"ROWS": 8, "KEYS": 8, "PART": 128, "VALUES": 128, "PIECE": 64, "num_warps": 16, "warp_size": 16}
 _SPACE = {"KEYS": (16, 32, 64, 128), "num_warps": (4, 8, 16), "num_stages": (2, 3, 4), "FILL": (1, 2, 4, 8)}
 
 
 def _table(suffix: str, bmg: tuple[int, ...], cuda: tuple[int, ...]) -> Tiles:
-    """Returns a table. `bmg` and `cuda` give values in the order of `names`, and may stop early."""
+    """`bmg` and `cuda` give values in the order of `names`. Those that they leave out come from `_INTEL`."""
     names = "ROWS", "KEYS", "PART", "VALUES", "PIECE", "num_warps", "num_stages", "FILL", "SHORTEST"
     default, nvidia = (dict(zip(names, row, strict=False)) for row in (bmg, cuda))
     return Tiles(f"paged_attention{suffix}", _INTEL | default, _SPACE, cuda=nvidia, dg2=_NO_DOT)
@@ -66,8 +66,8 @@ MERGE = Tiles(
     cuda={"AT_ONCE": 64, "num_warps": 4},
 )
 
-HELD_BYTES = 8192  # a warp's queries stay in registers if they and its sums take no more than half of them
-# A split's float32 result is written and read again. At this many keys a row, that adds a sixth to the traffic.
+HELD_BYTES = 8192  # half of a warp's registers. Its queries stay in them if they and its accumulator fit this.
+# A split's float32 result is written and read again. At this many keys per query row, that adds a sixth to the traffic.
 KEYS_PER_ROW = 13
 
 
@@ -93,12 +93,12 @@ def _columns(size: int, most: int) -> int:
 
 def _loads(layer: PagedAttention, queries: int, page_size: int) -> tuple[str, str]:
     """Returns how cached keys are loaded, and how new ones are. `cache` explains the names."""
-    here, sizes = device.current(), (layer.head_size, layer.value_size)
-    if not here.matrix_units:
+    gpu, sizes = device.current(), (layer.head_size, layer.value_size)
+    if not gpu.matrix_units:
         return "gather", "gather"
-    if "cuda" in (here.kind, here.family):  # tests try Intel's tiles on NVIDIA too, which cannot take its loads
-        described = not queries and all(size % 16 == 0 and size * layer.dtype.itemsize >= 64 for size in sizes)
-        return "gather", "tma" if described else "gather"
+    if "cuda" in (gpu.kind, gpu.family):  # tests try Intel's tiles on NVIDIA too, which cannot take its loads
+        takes_tma = not queries and all(size % 16 == 0 and size * layer.dtype.itemsize >= 64 for size in sizes)
+        return "gather", "tma" if takes_tma else "gather"
 
     def fits(dtype: torch.dtype) -> bool:
         """A block load's rows must start on 64 bytes."""
@@ -125,7 +125,7 @@ def _block_tiles(layer: PagedAttention, queries: int, load: str) -> dict[str, An
     size = max(layer.head_size, layer.value_size)
     tiles = (BLOCK_DECODE if queries else BLOCK_PREFILL)[(size > 64) + (size > 128)].pick()
     warp_rows = tiles.pop("WARP_ROWS")
-    if load == "pairs":  # sorting the queries' columns is too slow to repeat for each tile, so leave room to hold them
+    if load == "pairs":  # parting even and odd query columns is too slow to repeat, so leave room to hold the result
         warp_rows, tiles["VALUES"] = 8, min(tiles["VALUES"], 128)
     if queries:
         rows = queries * layer.heads // layer.kv_heads
@@ -134,7 +134,7 @@ def _block_tiles(layer: PagedAttention, queries: int, load: str) -> dict[str, An
         keys_per_row = KEYS_PER_ROW // 2 if load == "pairs" and size > 128 else KEYS_PER_ROW
         tiles["SHORTEST"] = min(keys_per_row * max(rows, 5), tiles["SHORTEST"])
     warps = tiles["ROWS"] // warp_rows
-    row_bytes = 2 * layer.head_size + 4 * _columns(layer.value_size, tiles["VALUES"])
+    row_bytes = 2 * layer.head_size + 4 * _columns(layer.value_size, tiles["VALUES"])  # a query and its float32 sums
     return tiles | {
         "num_warps": warps,
         "FILL": max(tiles["FILL"] // warps, 1),
@@ -149,7 +149,7 @@ def attention(layer: PagedAttention, queries: int, page_size: int) -> Plan:
 
     `queries` is the usual number of a request's new tokens, or 0 for a prefill. `page_size` is 0 if there is no cache.
     """
-    here, group = device.current(), layer.heads // layer.kv_heads
+    gpu, group = device.current(), layer.heads // layer.kv_heads
     load, new_load = _loads(layer, queries, page_size)
     gathered = load == "gather"
     # The matrix units do not take float32, whose tiles are sized for plain arithmetic.
@@ -168,7 +168,7 @@ def attention(layer: PagedAttention, queries: int, page_size: int) -> Plan:
         tiles["KEYS"] = math.gcd(tiles["KEYS"], page_size)  # so that no tile crosses a page
     value_columns = _columns(layer.value_size, tiles.pop("VALUES"))
     tiles["PART"], tiles["PIECE"] = _columns(layer.head_size, tiles["PART"]), min(tiles["PIECE"], value_columns)
-    if load == "pairs":  # the sorted queries then have the shape of the scores, and so need no change of layout
+    if load == "pairs":  # the even or odd query columns then have the shape of the scores, and so keep their layout
         tiles["KEYS"] = min(tiles["KEYS"], 32)
         tiles["PART"] = 2 * tiles["KEYS"]
     attend = paged_attention.bind(
@@ -181,14 +181,14 @@ def attention(layer: PagedAttention, queries: int, page_size: int) -> Plan:
         CAUSAL=layer.causal,
         LOCAL="window" if layer.window else "chunk" if layer.chunk else None,
         CAP=layer.cap,
-        DOT=here.matrix_units,
+        DOT=gpu.matrix_units,
         LOAD=load,
         NEW_LOAD=new_load,
         HEADS=heads,
         TOKENS=tokens,
         PACKED=packed,
         # Beside the conversion of fp8 keys the masks cost little, and a second loop would spill.
-        UNMASKED_LOOP=here.matrix_units and not (queries or layer.reach or layer.invariant or load == "pairs"),
+        UNMASKED_LOOP=gpu.matrix_units and not (queries or layer.reach or layer.invariant or load == "pairs"),
         NEW_KEYS=min(tiles["KEYS"], 16) if queries else tiles["KEYS"],
         PIECES=cdiv(min(value_columns, layer.value_size), tiles["PIECE"]),
         **tiles,
@@ -200,5 +200,5 @@ def attention(layer: PagedAttention, queries: int, page_size: int) -> Plan:
     across = layer.kv_heads * head_blocks * cdiv(layer.value_size, value_columns)
     merge_across = cdiv(layer.value_size, merging["COLUMNS"])
     alignment = BASE_ALIGNMENT if new_load == "block" else 16
-    full = fill * here.cores
+    full = fill * gpu.cores
     return Plan(attend, merge, tokens, packed, alignment, across, merge_across, full, most_splits, shortest)

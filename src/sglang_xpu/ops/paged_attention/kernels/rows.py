@@ -1,7 +1,7 @@
 """Loads a program's queries and stores its results. A row is one head of one token.
 
 A program's tile of ROWS rows has HEADS heads of its first token, then those of its next token, up to TOKENS tokens.
-`rows` is (a pointer to the first row, the stride of a token, the number of real heads, and of real tokens).
+`rows` is (a pointer to the first row, the stride of a token, and how many of the heads and tokens are not padding).
 """
 
 import triton

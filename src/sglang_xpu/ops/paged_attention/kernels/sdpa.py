@@ -14,9 +14,7 @@ from sglang_xpu.ops.paged_attention.layout import Batch, Cache, Mask
 from sglang_xpu.ops.paged_attention.spec import PagedAttention
 
 SCORES_AT_ONCE = 1 << 25
-LONG = (
-    1 << 15
-)  # the pairs of a query and a key in a mean request, from which torch's many launches are worth their cost
+LONG = 1 << 15  # torch's many launches are worth their cost if the requests average more scores than this for a head
 
 
 def _most_cached(layer: PagedAttention, batch: Batch) -> int:
@@ -57,15 +55,15 @@ def _request(
 ) -> None:
     """Computes one request into `out`, which is [tokens, kv_heads, heads of a group, value_size].
 
-    The CPU does not know the request's cached length. So the keys are padded at the front to the batch's longest, which
-    puts the new tokens in known columns.
+    `batch` holds only this request, whose cached length the CPU does not know. So its cached keys are padded at the
+    front to `before`, the most that any request can see, which puts the new tokens in known columns.
     """
     count, group, before = len(q), layer.heads // layer.kv_heads, _most_cached(layer, batch)
     q = q.reshape(count, layer.kv_heads, group, layer.head_size)
     index = batch.cached + torch.arange(-before, count, device=q.device)
     real = index >= (batch.cached // layer.chunk * layer.chunk if layer.chunk else 0)  # other slots may hold NaN
     index = index.clamp(min=0)
-    stored = slice(None if k is None else before)
+    stored = slice(None if k is None else before)  # the columns that come from the cache
     if cache is not None:
         slots = batch.table[batch.firsts + index[stored]].long().where(real[stored], 0)
         slots = slots if cache.mapping is None else cache.mapping[slots]
