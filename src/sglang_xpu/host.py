@@ -8,7 +8,7 @@ CGROUP = Path("/sys/fs/cgroup")  # inside a container, this is the container's o
 
 
 def available_memory() -> int:
-    """Returns the available bytes, within a container's limit. The page cache counts as available."""
+    """Returns the available bytes, within a cgroup v2 limit. The page cache counts as available."""
     available = int(psutil.virtual_memory().available)
     limit = CGROUP / "memory.max"
     if not limit.exists() or (most := limit.read_text().strip()) == "max":

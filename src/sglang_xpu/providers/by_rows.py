@@ -1,6 +1,6 @@
 """Chooses between oneDNN's int4 matmul and ours for each range of rows, by timing both on the user's GPU.
 
-Neither is known to be faster on a given card and driver. Our matmul also carries more of the fused step's work, so up
+Neither is known to be faster on a given card and driver. The fused step needs fewer launches around our matmul, so up
 to that step's limit of tokens, whole fused ops are timed. The winners are saved, and later starts only read them.
 """
 
@@ -28,7 +28,7 @@ from sglang_xpu.weights.weight import Segment
 
 logger = logging.getLogger(__name__)
 
-ROWS = (1, 4, 8, 16, 32, 64, 256, 1024, 2048)  # each stands for the counts above the one before it
+ROWS = (1, 4, 8, 16, 32, 64, 256, 1024, 2048)  # the winner at 8 rows serves 5 to 8, and so on
 MOST_OUTPUTS = 1 << 16  # a wider matrix is a head, which runs once in a step and would outweigh the layers
 LIMIT = 180  # seconds for the subprocess to start, or to time one number of rows
 
@@ -38,18 +38,18 @@ Winners = dict[int, str]  # the faster provider, for each of ROWS
 def choose(read_specs: Callable[[], Specs], graphs: bool) -> None:
     """Gives our kernels the ranges of rows at which they are right and faster, if oneDNN would serve them all.
 
-    `read_specs` returns the model's specs under the present choice, and `graphs` says whether its decode steps are to
-    run in graphs. Only the first model in a process is timed.
+    `read_specs` returns the model's specs under the present providers, and `graphs` says whether its decode steps are
+    to run in graphs. Only the first model in a process is timed.
     """
     if not _is_contested() or not _int4_layers(read_specs()):
         return
     earlier = providers.preferred_by_rows(OP)
-    providers.prefer_by_rows(OP, {1: "triton"})  # the fused ops' specs say who multiplies
+    providers.prefer_by_rows(OP, {1: "triton"})  # so that the fused ops' specs are those with our matmul
     specs = read_specs()
     winners = earlier or _saved(specs, graphs)
-    names = [OP, *(op.name for op in ops.declared().values() if op.family == "fused")]
+    op_names = [OP, *(op.name for op in ops.declared().values() if op.family == "fused")]
     can_win = "triton" in winners.values() if winners else _can_time()
-    if can_win and selfcheck.passes(specs, names, "oneDNN computes every int4 matmul."):
+    if can_win and selfcheck.passes(specs, op_names, "oneDNN computes every int4 matmul."):
         winners = winners or _measure_and_save(specs, graphs)
     else:
         winners = dict.fromkeys(winners, onednn.NAME)
@@ -96,7 +96,7 @@ def _fused_layers(specs: Specs) -> list[tuple[Op, Any]]:
 
 
 def _names(specs: Specs, graphs: bool) -> dict[int, str]:
-    """Returns the name under which each number of rows is saved. It differs for any other layers."""
+    """Returns the key under which each winner is saved. It includes a hash of the model's layers."""
     layers = sorted(map(repr, [*_int4_layers(specs), *(spec for _, spec in _fused_layers(specs))]))
     return {rows: f"rows={rows} graphs={graphs} layers={circumstances.key({'layers': layers})}" for rows in ROWS}
 

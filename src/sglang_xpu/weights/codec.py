@@ -46,8 +46,8 @@ class Codec(ABC):
 
     name: ClassVar[str]
     bits: ClassVar[int]  # of one code
-    widens: ClassVar[tuple[str, ...]] = ()  # the names of other formats whose weights `adopt` converts exactly
-    pads: ClassVar[bool] = True  # whether `blank` works, which an `ordered` weight needs
+    widens: ClassVar[tuple[str, ...]] = ()  # the names of narrower formats, whose weights `adopt` converts exactly
+    pads: ClassVar[bool] = True  # whether `blank` can zero columns of padding, which an `ordered` weight needs
 
     group: int = 0  # the number of columns that share a scale; 0 means per-channel
     zeros: bool = False  # whether the weight has zero points
@@ -111,7 +111,7 @@ class Codec(ABC):
     def cancelling(self, parts: Parts) -> Tensor | None:
         """Returns, for each group, the size of the terms that may cancel in a weight, or None if no terms do.
 
-        A kernel may multiply by the unsigned codes, and take a zero point's or a minimum's share from the float32 sum.
+        A kernel may sum x * code in float32 and then subtract the zero point's share, so error bounds need this size.
         """
         return None
 

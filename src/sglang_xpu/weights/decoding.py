@@ -1,7 +1,8 @@
 """What a codec gives the matmul kernels, and the pieces from which it builds its Triton decoder.
 
 The kernels load a segment's tensors, each GPU family in its own way, and a decoder only turns what they loaded into
-numbers. So a decoder is elementwise, and knows no address, shape or orientation. A weight is
+*numbers*, which are the values that the codes stand for before any scale. So a decoder is elementwise, and knows no
+address, shape or orientation. A weight is
 
     ((number - zero) * scale - minimum) * row_scale
 """
@@ -106,7 +107,7 @@ def minifloats(codes: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr,
     Their fields move into those of a wider float, and a multiplication makes up for its larger exponent bias. The
     arithmetic shifts leave the sign where it is.
     """
-    PAIRS: tl.constexpr = codes.dtype == tl.int32
+    PAIRS: tl.constexpr = codes.dtype == tl.int32  # each half holds a code, so the masks are repeated in both
     WIDE: tl.constexpr = DTYPE if PAIRS else tl.float16
     WIDE_EXPONENT: tl.constexpr = 5 if tl.float16 == WIDE else 8
     TO_SIGN: tl.constexpr = 15 - EXPONENT - MANTISSA
@@ -127,7 +128,7 @@ def minifloats(codes: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr,
 
 @triton.jit
 def exactly(numbers: tl.tuple) -> tl.tensor:
-    """Returns the numbers that the result of `Decoder.numbers` stands for."""
+    """Applies the constants in a result of `Decoder.numbers` to its values, and so returns the numbers."""
     values, before, after, offset = numbers
     return values * before * after - offset if values.dtype == tl.float32 else values
 

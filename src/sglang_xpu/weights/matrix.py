@@ -33,7 +33,7 @@ class Matrix:
         )
 
     def positions(self, span: int) -> Tensor:
-        """For a part with this span, returns the position within a row of each input column's value."""
+        """Returns, for each input column, the index of its value (such as its scale) in a part with this span."""
         if self.groups is not None and span == self.codec.group:
             return self.groups
         return torch.arange(self.inputs) // (span or self.inputs)

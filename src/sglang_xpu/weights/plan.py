@@ -62,7 +62,7 @@ class Plan:
                 self._experts[f"{block}.experts"].append(key)
 
     def _rules(self, name: str) -> Iterator[Scheme | None]:
-        """Yields the scheme of each rule that matches: the longest names, regexes as added, then the default."""
+        """Yields each matching rule's scheme: names, longest first, then regexes in order, then the default."""
         words = _key(name).split(".")
         for length in range(len(words), 0, -1):
             for first in range(len(words) - length + 1):
@@ -94,6 +94,7 @@ class Plan:
         return [layer] if _key(layer) in self._stored else [parent + dot + part for part in MERGED.get(last, [last])]
 
     def of_layer(self, layer: str) -> Schemes:
+        """Returns a scheme for each of the layer's `modules`."""
         return list(map(self.of_module, self.modules(layer)))
 
     def of_experts(self, layer: str) -> tuple[Schemes, Schemes]:

@@ -25,6 +25,7 @@ QUANTISED_SUFFIXES |= {"weight_global_scale", "weight_scale_2"}
 def split(name: str) -> tuple[str, str]:
     """Splits a tensor's name into its module and its suffix, and normalises the suffix."""
     module, _, suffix = name.rpartition(".")
+    # Stacked experts have no dot before the suffix, as in experts.gate_up_proj_scales.
     if module.endswith(".experts") and (stack := re.fullmatch(r"(\w+?_proj)(?:_(\w+))?", suffix)):
         module, suffix = f"{module}.{stack[1]}", stack[2] or "weight"
         suffix = suffix if suffix in ("weight", "bias", "blocks", "scales") else f"weight_{suffix}"

@@ -22,13 +22,11 @@ def _matmuls(x: Tensor, weight: Segment, rows: Tensor, owners: Tensor, pairs: in
 
     `rows` is [blocks, block size] and holds pair numbers, padded with `pairs`. `owners` holds each block's expert.
     """
-    out, pairs_per_row = x.new_zeros(pairs + 1, weight.outputs), pairs // len(x)
+    out, pairs_per_row = x.new_zeros(pairs + 1, weight.outputs), pairs // len(x)  # padding writes the extra row
     step = max(WEIGHTS_AT_ONCE // (max(weight.outputs, rows.shape[1]) * weight.columns), 1)
     for block_rows, block_owners in zip(rows.split(step), owners.split(step), strict=True):
-        chosen, inputs = (
-            weight.of_experts(block_owners.clamp(min=0)),
-            x[block_rows.clamp(max=pairs - 1) // pairs_per_row],
-        )
+        chosen = weight.of_experts(block_owners.clamp(min=0))
+        inputs = x[block_rows.clamp(max=pairs - 1) // pairs_per_row]
         if chosen.order is not None:
             inputs = inputs.gather(2, chosen.order.long()[:, None].expand(-1, block_rows.shape[1], -1))
         results = torch.bmm(inputs, unpack(chosen, x.dtype).mT)

@@ -13,8 +13,8 @@ from sglang_xpu.weights.codecs.plain import PLAIN
 @dataclass(frozen=True)
 class Projection:
     inputs: int
-    widths: tuple[int, ...]  # of the output's slices
-    # The codec of each segment of the weight, and how many slices it holds. Empty if the matmul is external.
+    widths: tuple[int, ...]  # of the output's slices, such as q, k and v
+    # The codec of each segment of the weight, and how many slices it holds. Empty if torch or oneDNN multiplies.
     segments: tuple[tuple[Codec, int], ...] = ()
     bias: bool = False
     rank: int = 0  # the LoRA pool's maximum rank, or 0 if the layer has no buffers in the pool
@@ -45,7 +45,7 @@ class FusedBlockSpec(Spec):
     hidden: int
     shift: float  # the norm multiplies by shift + weight
     out_proj: Projection | None
-    addends: int  # 0 before a model's first norm, 1 for a residual, and 2 for routed experts too
+    addends: int  # the tensors added to out_proj's result: 0 at the first norm, 1 (the residual), or 2 (`routed` too)
 
     @property
     def projections(self) -> dict[str, Projection]:
@@ -69,8 +69,8 @@ class FusedQkv(FusedBlockSpec):
     rotary: int  # the columns of a head that rotate
     neox: bool = True
     qk_shift: float | None = None  # the QK norm's shift, or None if there is no QK norm
-    gated: bool = False
-    cache_dtype: torch.dtype = FP32
+    gated: bool = False  # see `Rope.gated`
+    cache_dtype: torch.dtype = FP32  # of the cos/sin cache
 
 
 @dataclass(frozen=True)

@@ -40,10 +40,8 @@ def isolate_codes(make: Maker, weight: Segment) -> None:
     """Puts the rows of `Codec.every_code` in at most three quarters of the weight's rows, and removes their bias."""
     if make.device.type == "meta":
         return
-    parts, experts = (
-        weight.codec.every_code(weight.columns, make.generator),
-        weight.read(slice(0, 1))["codes"].shape[:-2],
-    )
+    parts = weight.codec.every_code(weight.columns, make.generator)
+    experts = weight.read(slice(0, 1))["codes"].shape[:-2]
     rows = slice(0, min(len(parts["codes"]), 3 * weight.outputs // 4))
     weight.write(rows, {name: values[rows].expand(*experts, -1, -1) for name, values in parts.items()})
     if weight.bias is not None:
@@ -61,16 +59,16 @@ def build(
     every_code: bool = False,
 ) -> dict[str, Any]:
     inputs = columns - 24 * form.ordered  # with an order, a weight may have more columns than inputs
-    x = make.normal(rows, inputs + gap)[:, :inputs]
+    x = make.normal(rows, inputs + gap)[:, :inputs]  # a `gap` makes x non-contiguous
     weight = random_weight(make, form, outputs, columns, bias=bias, inputs=inputs)
     if every_code:
         isolate_codes(make, weight)
     return {"x": x, "weight": weight}
 
 
-def _rows_for_every_code(codec: Codec) -> int:
+def _outputs_for_every_code(codec: Codec) -> int:
     """Returns a number of outputs at which `isolate_codes` has room for every code, and Intel uses block loads."""
-    return cdiv(len(codec.every_code(32, torch.Generator())["codes"]), 24) * 32
+    return cdiv(len(codec.every_code(32, torch.Generator())["codes"]), 24) * 32  # it fills 24 of every 32
 
 
 def _columns_for_block_loads(codec: Codec, least: int) -> int:
@@ -79,7 +77,7 @@ def _columns_for_block_loads(codec: Codec, least: int) -> int:
 
 
 def _all_codes(codec: Codec) -> dict[str, Any]:
-    sizes = {"outputs": _rows_for_every_code(codec), "columns": _columns_for_block_loads(codec, 256)}
+    sizes = {"outputs": _outputs_for_every_code(codec), "columns": _columns_for_block_loads(codec, 256)}
     return sizes | {"form": codec, "every_code": True}
 
 
@@ -126,10 +124,8 @@ def smaller(size: int) -> int:
 
 
 def checked(qtype: str, spec: QuantMatmul) -> list[Case]:
-    outputs, short = (
-        min(spec.outputs, max(_rows_for_every_code(spec.format), 160) + spec.outputs % 32),
-        smaller(spec.columns),
-    )
+    outputs = min(spec.outputs, max(_outputs_for_every_code(spec.format), 160) + spec.outputs % 32)
+    short = smaller(spec.columns)
     return _cases(
         qtype,
         spec,

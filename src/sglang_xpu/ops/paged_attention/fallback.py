@@ -1,7 +1,7 @@
 """Attention over the KV cache in torch. `reference` says what each op does.
 
-The CPU does not know the requests' lengths, so each request costs as much as `Batch.longest`, or as the
-layer's window if that is shorter.
+The CPU does not know the requests' lengths, so each request costs as much as `Batch.longest`, or as the layer's window
+if that is shorter.
 """
 
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def store(layer: PagedAttention, k: Tensor, v: Tensor, cache: Cache, slots: Tens
 
 
 def _cached_blocks(layer: PagedAttention, cache: Cache, batch: Batch, new: int, step: int) -> Iterator[Block]:
-    """Yields the cached keys that a request's first new token can see, followed by `new` more from the cache."""
+    """Yields, `step` at a time, the cached keys that may be visible, then those of `new` tokens already stored."""
     most = min(batch.longest, layer.reach or batch.longest)
     begin, end = (batch.cached - most).clamp(min=0)[:, None], batch.cached[:, None] + new
     for start in range(0, most + new, step):
@@ -58,7 +58,7 @@ def _new_blocks(k: Tensor, v: Tensor, cached: Tensor, step: int) -> Iterator[Blo
 def visible_keys(
     layer: PagedAttention, rows: Tensor, count: int, index: Tensor, batch: Batch, mask: Mask | None
 ) -> Tensor:
-    """Returns the mask [requests, queries, keys] for these `rows` of each request's `count` new tokens."""
+    """Returns the mask [requests, queries, keys] for these `rows` of `count` new tokens, and the keys at `index`."""
     cached = batch.cached[:, None, None]
     query_at, key_at = cached + rows[:, None], index[:, None, :]
     visible = (key_at <= query_at) | (not layer.causal)
@@ -169,7 +169,7 @@ def extend(
     sinks: Tensor | None,
     mask: Mask | None,
 ) -> Tensor:
-    if len(q) == len(batch.counts) * min(batch.counts):
+    if len(q) == len(batch.counts) * min(batch.counts):  # equal counts, and no padding
         return _attend_uniform(layer, q, k, v, cache, batch, scale, sinks, mask)
     out = q.new_empty((len(q), layer.heads * layer.value_size))
     for rows, keys, values, alone, own_mask in each_request(k, v, batch, mask):

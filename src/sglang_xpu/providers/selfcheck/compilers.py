@@ -1,7 +1,7 @@
 """Compiles a model's kernels on the CPU's spare cores, ahead of the self-check, which then finds them on disk.
 
 Compiling takes most of a first start. Triton caches its output on disk, and so does Intel's driver, which makes the
-machine code when a kernel is loaded. The compilers are processes, because that load holds Python's lock. They launch
+machine code when a kernel is loaded. The compilers are processes, because that load holds the GIL. They launch
 nothing, so they cannot fault the GPU. Nobody waits for them: the self-check compiles whatever they have not finished,
 and reports any kernel that does not compile.
 """
@@ -19,7 +19,7 @@ from sglang_xpu.ops.core import tiles
 from sglang_xpu.ops.core.spec import Specs
 from sglang_xpu.providers import warm_up
 
-MOST = 6
+MOST = 6  # compilers
 MEMORY_EACH = 3 << 30  # about twice what torch and a compiler take, since each TP rank starts compilers of its own
 
 
@@ -40,7 +40,7 @@ def start(specs: Specs, stack: contextlib.ExitStack) -> None:
 
 
 def compile_unclaimed(specs: Specs, names: list[str], claims: Path, gpu: int, tuned: dict[str, dict[str, Any]]) -> None:
-    """Compiles each binding that no other compiler has claimed. A claim is a file in the folder `claims`."""
+    """Compiles the kernels of the ops `names`, except those that another compiler has claimed by a file in `claims`."""
     device.module().set_device(gpu)
     tiles.adopt(tuned)
     device.touch()

@@ -38,7 +38,7 @@ class Target:
     name: str
     meta: Tensor  # its shape, strides and offset, on the meta device
     coverage: Coverage
-    may_pad: bool  # whether filling it with a constant, as padding does, counts as loading it
+    may_pad: bool  # whether a part that the loader fills with a constant, such as padding, counts as loaded
     replaced: bool = False  # whether the loader replaced it with another tensor
 
     def cells(self) -> numpy.ndarray:
@@ -52,7 +52,7 @@ class Source:
     name: str
     number: int  # counted from 1; it marks the cells that this source writes
     shape: torch.Size
-    # The number of elements of each distinct view that was read.
+    # Maps each view that was read, by its offset, shape and strides, to its number of elements.
     reads: dict[tuple[Any, ...], int] = field(default_factory=dict)
     target: Target | None = None  # the first target that it was written to
     padded: bool = False  # whether the loader padded or broadcast it on the way to a target
@@ -140,10 +140,10 @@ class Audit:
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs an op that may read or write values, and records what it does."""
         written: Any = kwargs.get("out", args[0]) if op._schema.is_mutable else None
-        operands = [each for each in _tensors((*args, *kwargs.values())) if each is not written]
+        operands = [tensor for tensor in _tensors((*args, *kwargs.values())) if tensor is not written]
         if op.is_view:  # in inference mode, ops such as `to` and `reshape` arrive as views, and may copy
             result = op(*args, **kwargs)
-            if all(_storage_key(each) is _storage_key(args[0]) for each in _tensors([result])):
+            if all(_storage_key(tensor) is _storage_key(args[0]) for tensor in _tensors([result])):
                 return result
         with self._lock:
             origins = list(filter(None, map(self._record_read, operands)))
@@ -166,8 +166,8 @@ class Audit:
             result = op(*args, **kwargs)
         if origin and not target:
             with self._lock:
-                for each in _tensors([result]):
-                    self._origins.setdefault(_storage_key(each), origin)
+                for tensor in _tensors([result]):
+                    self._origins.setdefault(_storage_key(tensor), origin)
         return result
 
     def _record_read(self, tensor: Tensor) -> Origin | None:

@@ -21,6 +21,7 @@ class Coverage:
     def of(self, view: Tensor) -> numpy.ndarray:
         """Returns the cells that a view of the memory covers, in address order. Assign to the result to mark them."""
         start, contiguous = int(view.storage_offset()) * view.itemsize, view.itemsize
+        # In bytes, the view is runs of `contiguous`, which repeat along `dims`, each a (stride, count).
         pairs = zip(view.stride(), view.shape, strict=True)
         dims = sorted((stride * view.itemsize, size) for stride, size in pairs if stride and size > 1)
         while dims and dims[0][0] == contiguous:

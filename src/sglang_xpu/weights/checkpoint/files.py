@@ -26,7 +26,7 @@ def choose_and_check(offered: Sequence[str]) -> list[str]:
 
     If a folder holds the model both sharded and in a single file, the single file wins, as it does in transformers.
     """
-    paths = [Path(each) for each in offered if not Path(each).name.startswith("adapter_model.")]
+    paths = [Path(name) for name in offered if not Path(name).name.startswith("adapter_model.")]
     if not paths:
         raise Refusal(f"{offered[0]} is an adapter. Serve its base model, and pass this folder to --lora-paths.")
     folder, suffix = paths[0].parent, paths[0].suffix

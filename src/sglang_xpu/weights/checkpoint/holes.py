@@ -56,7 +56,10 @@ def _matrices(data: numpy.ndarray, base: int) -> list[_Matrix]:
 
 
 def _cuts_a_row(data: numpy.ndarray, hole: range, matrix: _Matrix) -> bool:
-    """Returns whether a hole longer than a row zeroes part of a row whose neighbour is over a third non-zero there."""
+    """Returns whether a hole, longer than a row, starts or ends within a row and has wiped values from it.
+
+    The neighbouring row outside the hole is the evidence: over a third of its bytes in those columns must be non-zero.
+    """
     start, stop, pitch = matrix
     parts = []
     if hole.start - pitch >= start:

@@ -15,7 +15,7 @@ COMPUTED = re.compile(
 # Names of image and audio modules. This also matches Phi-4's LoRA weights for them, inside its layers.
 MEDIA = re.compile(rf"{TOWERS.pattern}|image|speech")
 OPTIONAL = re.compile(rf"{MEDIA.pattern}|pooler|\bmtp|\bembed_tokens_extend\b")  # modules that a launch may leave out
-DRAFT_MODULES = ("eh_proj", "enorm", "hnorm", "shared_head")  # these mark a draft that is stored as one more layer
+DRAFT_MODULES = ("eh_proj", "enorm", "hnorm", "shared_head")  # these mark an MTP draft, stored as an extra layer
 
 
 class ModelPartition(NamedTuple):
@@ -56,7 +56,7 @@ def unexpected(unused: Iterable[str], used: Iterable[str], partition: ModelParti
 
 
 def _layer_lists(loaded: set[str], depth: int) -> set[str]:
-    """Returns the modules that can be the model's list of layers: in no other list, with a last child `depth - 1`."""
+    """Returns the loaded ModuleLists that may be the model's layers: not nested, and with `depth - 1` as last index."""
     parents = {module.rpartition(".")[0] for module in loaded if module.rpartition(".")[2] == str(depth - 1)}
     return {parent for parent in parents if not (re.search(r"\b\d+\b", parent) or f"{parent}.{depth}" in loaded)}
 

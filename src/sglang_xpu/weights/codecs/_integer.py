@@ -62,7 +62,7 @@ class IntegerCodec(Codec):
 
     def every_code(self, columns: int, generator: torch.Generator) -> Parts:
         row = torch.arange(2**self.bits)
-        zeros = (5 * row + 3) % len(row) if self.zeros else torch.full_like(row, self.middle)
+        zeros = (5 * row + 3) % len(row) if self.zeros else torch.full_like(row, self.middle)  # a permutation
         codes, zeros = row.to(self.codes.dtype), zeros.to(self.codes.dtype)
         groups = self.parts(torch.float32)["scales"].width(columns)
         parts = {

@@ -1,4 +1,4 @@
-"""Applies scales, and makes them for test cases. Every quantised format uses these functions."""
+"""Applies scales in torch, and makes scales and codes for test cases and dummy weights."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def scaled(numbers: Tensor, scales: Tensor, span: int, zeros: Tensor | None = None) -> Tensor:
-    """Returns (numbers - zeros) * scales, where each scale and zero covers `span` columns. It overwrites `numbers`."""
+    """Returns (numbers - zeros) * scales, where each scale and zero covers `span` columns. It may change `numbers`."""
     columns = numbers.shape[-1]
     span = span or columns
     if columns % span:
@@ -31,7 +31,7 @@ def make_scales_plausible(scales: Tensor, columns: int, spread: float) -> None:
 
 
 def isolated(codes: Tensor, zero_codes: Tensor | int, columns: int, bits: int) -> Tensor:
-    """Returns a row for each code, which has it in each place of one 32-bit word, and the row's zero code elsewhere."""
+    """Returns a row for each code. The code fills one 32-bit word of the plane, and the row's zero code the rest."""
     per_word, column = 32 // bits, torch.arange(columns)
     word_of_column = column // (8 * per_word) * 8 + column % 16 // 2  # see `layouts.Plane`
     chosen = word_of_column == (torch.arange(len(codes)) // per_word % (word_of_column.max() + 1))[:, None]

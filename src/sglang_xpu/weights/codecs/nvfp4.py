@@ -50,7 +50,7 @@ class Nvfp4(Codec):
     def make_plausible(self, tensors: dict[str, Tensor], columns: int) -> None:
         """A producer scales the largest group to 448, so real scales are large. These are 64 to 240."""
         tensors["scales"].view(torch.uint8).bitwise_and_(0x0F).add_(0x68)
-        make_scales_plausible(tensors["row_scales"], columns, spread=3.0 * 150)
+        make_scales_plausible(tensors["row_scales"], columns, spread=3.0 * 150)  # typical code * typical scale
 
     def every_code(self, columns: int, generator: torch.Generator) -> Parts:
         """The first 16 rows have every code. The rest have every scale, in an order that mixes large and small."""

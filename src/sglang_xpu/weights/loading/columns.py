@@ -46,6 +46,7 @@ def arrange(matrix: Matrix, inputs: slice, codec: Codec, columns: int) -> Arrang
         raise misfit
 
     def pick(part: Part, stored_span: int) -> slice | Tensor:
+        """Returns where, in a stored row of this part, each of the segment's values is."""
         if not codec.ordered and matrix.groups is None and part.span == stored_span:
             first, offset = divmod(inputs.start, part.span or matrix.inputs)
             if not (part.span and offset):
@@ -57,6 +58,7 @@ def arrange(matrix: Matrix, inputs: slice, codec: Codec, columns: int) -> Arrang
             raise misfit
         return picked
 
+    # The parts as `Codec.adopt` returns them: in the segment's format, but the matrix's groups.
     adopted = dataclasses.replace(codec, group=matrix.codec.group, block=matrix.codec.block).parts(torch.float32)
     picks = {name: pick(part, adopted[name].span) for name, part in codec.parts(torch.float32).items()}
     order = targets.new_full((columns,), -1)

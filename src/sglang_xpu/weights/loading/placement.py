@@ -14,7 +14,7 @@ from sglang_xpu.weights.codecs.plain import PLAIN
 from sglang_xpu.weights.refusal import Refusal
 from sglang_xpu.weights.stored import Scheme
 
-# The size of the groups that we pad, and the least that we round in. Smaller ones would have too many scales.
+# The largest group size of a padded shard, and the smallest when quantising at load, to limit the number of scales.
 SMALL_GROUP = 32
 
 
@@ -32,7 +32,7 @@ class Shard(NamedTuple):
 
 
 def segments(schemes: Sequence[Scheme | None], sizes: Sequence[int], shard: Shard) -> list[tuple[int, Placement]]:
-    """Returns the rows and the placement of each of a linear layer's segments. Like neighbours share a segment.
+    """Returns the rows and the placement of each of a linear layer's segments. Equal neighbours are merged.
 
     `schemes` has one entry for each module that the layer merges, and `sizes` are the rows of the layer's outputs. The
     first module may have several outputs, as Qwen3.5's in_proj_qkv has.
@@ -63,8 +63,9 @@ def common(schemes: Iterable[Scheme | None], shard: Shard) -> Placement:
         return unquantised
     if not any(scheme and scheme.packing for scheme in schemes):  # rounded at load, in any groups that fit the shard
         group = codec.group and math.gcd(codec.group, shard.inputs)
-        return unquantised if 0 < group < SMALL_GROUP else Placement(_regrouped(codec, group, False), shard.inputs)
-    group = math.gcd(*(each.group for each in codecs if each.group <= shard.total_inputs))  # 0 is per-channel
+        return unquantised if 0 < group < SMALL_GROUP else Placement(_regrouped(codec, group), shard.inputs)
+    # A group that is longer than a row counts as per-channel, which is 0.
+    group = math.gcd(*(stored.group for stored in codecs if stored.group <= shard.total_inputs))
     return _fit_groups(codec, group, shard)
 
 
@@ -74,7 +75,7 @@ def covering(codecs: Iterable[Codec], dtype: torch.dtype) -> Codec | None:
     names = {codec.name for codec in codecs}
     if not (widest := next((codec for codec in codecs if names <= {codec.name, *codec.widens}), None)):
         return None
-    options = dataclasses.replace(
+    widened = dataclasses.replace(
         widest,
         group=math.gcd(*(codec.group for codec in codecs)),
         zeros=any(codec.zeros for codec in codecs),
@@ -85,11 +86,11 @@ def covering(codecs: Iterable[Codec], dtype: torch.dtype) -> Codec | None:
     scales = (codec.parts(dtype).get("scales") for codec in codecs)
     needed = [part.dtype for part in scales if part and part.dtype.is_floating_point]
     if not needed or functools.reduce(torch.promote_types, needed, dtype) == dtype:
-        return options
-    return options.with_scales_in(functools.reduce(torch.promote_types, needed))
+        return widened
+    return widened.with_scales_in(functools.reduce(torch.promote_types, needed))
 
 
-def _regrouped(codec: Codec, group: int, ordered: bool) -> Codec:
+def _regrouped(codec: Codec, group: int, ordered: bool = False) -> Codec:
     regrouped = dataclasses.replace(codec, group=group, ordered=ordered, scale_dtype=None)
     return regrouped.with_scales_in(codec.scale_dtype) if codec.scale_dtype else regrouped
 
@@ -101,9 +102,9 @@ def _fit_groups(codec: Codec, group: int, shard: Shard) -> Placement:
         return Placement(_regrouped(codec, group and math.gcd(group, max(GROUPS)), ordered), inputs)
     if not ordered and inputs % min(GROUPS) == 0:
         codec = dataclasses.replace(codec, block=codec.block and math.gcd(codec.block, inputs))
-        return Placement(_regrouped(codec, math.gcd(group, max(GROUPS), inputs), False), inputs)
+        return Placement(_regrouped(codec, math.gcd(group, max(GROUPS), inputs)), inputs)
     # The shard holds only part of some groups: any with act-order, and otherwise its first and last. Each part is
     # padded to a multiple of `unit`, which only an `ordered` codec can describe.
     unit = math.gcd(group, SMALL_GROUP)
     partial_groups = math.ceil(shard.total_inputs / group) if ordered else 2
-    return Placement(_regrouped(codec, unit, True), (inputs + (unit - 1) * partial_groups) // unit * unit)
+    return Placement(_regrouped(codec, unit, ordered=True), (inputs + (unit - 1) * partial_groups) // unit * unit)

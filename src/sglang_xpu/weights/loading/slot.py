@@ -1,4 +1,4 @@
-"""Holds one weight of a layer. It is allocated in its final layout and filled a few rows at a time."""
+"""Holds one weight of a layer. It is allocated in its codec's layout, and filled a few rows at a time."""
 
 import contextlib
 import dataclasses
@@ -61,12 +61,12 @@ class Slot:
 
     @property
     def parameters(self) -> Any:
-        """Maps names to the tensors of this weight, among others."""
+        """The layer's parameters by name, or only this weight's while `as_one_parameter` hides them."""
         return self.layer._parameters if self._hidden is None else self._hidden
 
     @property
     def names(self) -> list[str]:
-        """The names of all the weight's parameters. Those that a segment does not need are None."""
+        """The names of all the weight's parameters. A parameter that a segment does not need is None."""
         return [name for held in self._segments for name in held.names]
 
     @property
@@ -96,7 +96,7 @@ class Slot:
         return {held.codec for held, _, _ in self._overlaps(target)}
 
     def _overlaps(self, target: Window) -> Iterator[tuple["_HeldSegment", int, slice]]:
-        """Yields each segment that `target` overlaps, the first of its rows that does, and those rows of `target`."""
+        """Yields (a segment, the overlap's first row in it, the overlap's rows in `target`) for each overlap."""
         first = int(target.storage_offset()) // self.shape[-1] % self.shape[-2]  # counted from the segment's start
         for held in self._segments:
             if (start := max(-first, 0)) < (stop := min(held.outputs - first, target.shape[-2])):
@@ -122,7 +122,7 @@ class Slot:
         return self.device.type == "meta" or all(held.holds(first, source[rows]) for held, first, rows in overlaps)
 
     def finish_loading(self) -> None:
-        """Frees the zero points, order and padding that the checkpoint did not need. Later loads reuse the tensors."""
+        """Frees unused zero points, order and padding, or makes dummy weights. Later loads reuse the tensors."""
         for held in self._segments:
             held.orders.clear()
             if not self.finished:
@@ -138,7 +138,7 @@ class _HeldSegment:
         self.names: tuple[str, ...] = ()  # of its parameters: one for each part, the order and the rounded scales
         self.orders: dict[int, tuple[str, Tensor]] = {}  # for each expert, its column order and the module that set it
         self._stored_codecs: set[Codec] = set()  # those of the modules that have been loaded
-        self._uses_order, self._used_columns = False, 0
+        self._uses_order, self._used_columns = False, 0  # what `trim` must keep
         shape = (*slot.shape[:-2], outputs, placement.columns)
         self._register(Segment.allocate(placement.codec, shape, slot.dtype, slot.allocate))
 
@@ -188,7 +188,7 @@ class _HeldSegment:
         return True
 
     def _accept(self, matrix: Matrix) -> None:
-        """Checks that this segment can hold `matrix`. Only a module's tensors tell which dtype its scales need."""
+        """Checks that this segment can hold `matrix`. On the first load, it also fits its scales' dtype to it."""
         codec, stored = self.codec, matrix.codec
         if stored.name not in (codec.name, *codec.widens) or (stored.zeros and not codec.zeros):
             raise Refusal(f"{matrix.name} does not fit its layer, which holds {codec}.")
@@ -275,4 +275,4 @@ class _HeldSegment:
         self.codec.make_plausible(dict(zip(self.codec.part_names, segment.tensors, strict=True)), inputs)
         if segment.order is not None:
             segment.order.random_(inputs)
-        self._register(segment)  # rounds the new scales
+        self._register(segment)  # refreshes `rounded_scales`

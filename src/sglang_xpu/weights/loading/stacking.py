@@ -14,7 +14,7 @@ from sglang_xpu.weights.matrix import Matrix
 from sglang_xpu.weights.refusal import Refusal
 
 ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
-PARTS = {"gate_up": ("gate", "up"), "down": ("down",)}  # a stack interleaves the rows of its parts
+PROJECTIONS = {"gate_up": ("gate", "up"), "down": ("down",)}  # a stack interleaves the rows of these projections
 
 Items = Iterable[tuple[str, Tensor | Matrix]]
 
@@ -27,7 +27,7 @@ def stack_experts(items: Items, experts: int) -> Iterator[tuple[str, Tensor | Ma
     waiting: dict[tuple[str, str, str], dict[str, Any]] = collections.defaultdict(dict)
 
     def names(block: str, stack: str, suffix: str) -> list[str]:
-        return [f"{block}.{expert}.{part}_proj.{suffix}" for expert in range(experts) for part in PARTS[stack]]
+        return [f"{block}.{expert}.{kind}_proj.{suffix}" for expert in range(experts) for kind in PROJECTIONS[stack]]
 
     for name, item in items:
         if not (found := ONE_EXPERT.fullmatch(name)):
@@ -37,7 +37,7 @@ def stack_experts(items: Items, experts: int) -> Iterator[tuple[str, Tensor | Ma
             raise Refusal(f"the model has no place for {name}, as its config.json gives it {experts} experts.")
         block, stack, suffix = key = found[1], "down" if found[3] == "down" else "gate_up", found[4]
         waiting[key][name] = item
-        if len(waiting[key]) == experts * len(PARTS[stack]):
+        if len(waiting[key]) == experts * len(PROJECTIONS[stack]):
             arrived, whole = waiting.pop(key), f"{block}.{stack}_proj{'_bias' if suffix == 'bias' else ''}"
             yield whole, _stack(whole, {name: arrived[name] for name in names(*key)}, experts)
     for key, arrived in waiting.items():
@@ -60,9 +60,9 @@ def _stack(name: str, parts: dict[str, Any], experts: int) -> Tensor | Matrix:
     return rows.mT if rows.ndim == 3 else rows
 
 
-def _interleave(parts: list[Tensor], experts: int) -> Tensor:
-    """Interleaves the rows of each expert's parts, and returns [experts, rows, ...]. `parts` is ordered by expert."""
-    return torch.stack(parts).unflatten(0, (experts, -1)).transpose(1, 2).flatten(1, 2)
+def _interleave(tensors: list[Tensor], experts: int) -> Tensor:
+    """Interleaves the rows of each expert's tensors, and returns [experts, rows, ...]. They are ordered by expert."""
+    return torch.stack(tensors).unflatten(0, (experts, -1)).transpose(1, 2).flatten(1, 2)
 
 
 def _stack_matrices(name: str, modules: list[Matrix], experts: int) -> Matrix:
@@ -77,9 +77,9 @@ def _stack_matrices(name: str, modules: list[Matrix], experts: int) -> Matrix:
             start, stop = max(rows.start - expert * outputs, 0), min(rows.stop - expert * outputs, outputs)
             module_rows = slice(start // per_expert, (stop - 1) // per_expert + 1)
             own = modules[expert * per_expert : (expert + 1) * per_expert]
-            each = [codec.adopt(module.codec, module.read(module_rows, device)) for module in own]
+            adopted = [codec.adopt(module.codec, module.read(module_rows, device)) for module in own]
             for part, pieces in found.items():
-                interleaved = _interleave([parts[part] for parts in each], experts=1)[0]
+                interleaved = _interleave([parts[part] for parts in adopted], experts=1)[0]
                 pieces.append(interleaved[start % per_expert :][: stop - start])
         return {part: torch.cat(pieces) for part, pieces in found.items()}
 

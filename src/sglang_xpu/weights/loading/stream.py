@@ -19,7 +19,7 @@ def gather(plan: Plan, tensors: Iterable[tuple[str, Tensor | Matrix]]) -> Iterat
     """Yields each quantised module as a `Matrix`, under its 16-bit weight's name, and the unquantised tensors."""
     waiting: dict[str, dict[str, tuple[str, Tensor]]] = collections.defaultdict(dict)
     schemes: dict[str, Scheme] = {}  # the scheme of each quantised module
-    unquantised: dict[str, str] = {}  # for each module, a tensor that it must not have if it is quantised
+    unquantised: dict[str, str] = {}  # for each module, the name of an unquantised tensor other than its bias
     seen: set[str] = set()  # two files may hold the same tensor; files.py has checked that the copies are equal
     for name, tensor in tensors:
         if isinstance(tensor, Matrix):  # a GGUF file holds a whole module in one tensor
@@ -69,7 +69,7 @@ def require_plain(tensors: Iterable[tuple[str, Tensor]], rounds: bool) -> Iterat
 
 
 def _check_has_no_effect(name: str, suffix: str, tensor: Tensor, scheme: Scheme) -> None:
-    """Refuses a tensor that the scheme does not use, unless it is a trivial g_idx or all-zero zero points."""
+    """Refuses a tensor that the scheme does not use, unless it is a g_idx that reorders nothing or zero points of 0."""
     packing, values = scheme.packing, tensor.flatten().cpu()
     assert packing
     if suffix == packing.order:

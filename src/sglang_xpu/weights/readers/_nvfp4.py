@@ -13,7 +13,7 @@ from sglang_xpu.weights.stored import BYTES, StoredModule
 
 
 def read(stored: StoredModule, codes_suffix: str, global_suffix: str, divides: bool) -> Matrix:
-    """`divides` is whether the producer divides each scale by the global scale, and does not multiply it."""
+    """With `divides`, a weight is code * scale / global scale. Otherwise the global scale multiplies it."""
     data = stored.get(codes_suffix, BYTES, None, None)
     outputs, inputs = len(data), 2 * data.shape[1]
     scales = stored.get("weight_scale", (torch.float8_e4m3fn,), outputs, stored.group_count(inputs)).view(torch.uint8)

@@ -13,7 +13,7 @@ def codes_per_word(codec: Codec) -> int:
 
 
 def unpack(words: Tensor, codec: Codec) -> Tensor:
-    """Unpacks words along the last dimension. 8-bit codes become signed, as their codec's are."""
+    """Unpacks words along the last dimension. 8-bit codes are stored plus 128, and come back signed."""
     data = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
     return unpack_nibbles(data) if codec.bits == 4 else (data ^ 128).view(torch.int8)
 

@@ -11,7 +11,7 @@ from sglang_xpu.weights.plan import Plan
 from sglang_xpu.weights.stored import Scheme
 
 ROUNDED = {"int4": Int4(128), "fp8": Fp8()}  # the values of --quantization that quantise a checkpoint as it loads
-# Under either flag the head takes int8. fp8 has three bits of mantissa, which cost it several times the perplexity.
+# Under either flag the head takes int8. fp8 has three bits of mantissa, which add several times as much perplexity.
 HEAD = Scheme(None, Int8())
 # Each candidate scale maps a group's weight of largest magnitude to one of these, before rounding and clamping. They
 # are negative because int4 has -8 but not +8, so the scale carries the sign.

@@ -1,4 +1,4 @@
-"""Makes pages of 64 tokens the default wherever our attention kernels serve.
+"""Makes pages of 64 tokens, or else 32 or 16, the default where our attention kernels serve and SGLang allows it.
 
 A page's keys lie in consecutive slots, so the kernels read them with 2D block loads. With SGLang's default, pages of
 one token, they gather each key, which takes several times as many instructions on an Intel GPU.
@@ -68,7 +68,7 @@ def _obstacles(server_args: Any, flags: Any, model: Any) -> Iterator[str]:
         yield "the KV cache is shared with another program or a store"
 
 
-def _multiples_of_a_page(server_args: Any, flags: Any, model: Any) -> dict[str, int]:
+def _counts_to_divide(server_args: Any, flags: Any, model: Any) -> dict[str, int]:
     """Returns the token counts that a page must divide, by the names that a user knows."""
     counts = {"--chunked-prefill-size": flags.chunked_prefill_size} if flags.chunked_prefill_size > 0 else {}
     if mambaish_config(model) is not None:  # a cached prefix then ends where it would with pages of one token
@@ -84,7 +84,7 @@ def _set_page_size(server_args: Any, validate: Callable[[Any], None]) -> None:
     uses_our_attention = set(attention_backends_of(flags)) == {"triton"} and scope.expected_to_serve(flags, model)
     # An embedder never decodes, and pages would pad each of its short texts.
     if is_sglang_default and uses_our_attention and model.is_generation:
-        counts = _multiples_of_a_page(server_args, flags, model)
+        counts = _counts_to_divide(server_args, flags, model)
         uneven = [f"{name} is not a multiple of {MIN_PAGE_SIZE}" for name, n in counts.items() if n % MIN_PAGE_SIZE]
         if reasons := [*_obstacles(server_args, flags, model), *uneven]:
             logger.info("sglang-xpu: --page-size stays 1, which slows attention, because %s.", " and ".join(reasons))

@@ -100,7 +100,7 @@ class Architecture:
 
     body: Any  # the class that holds the decoder layers, such as LlamaModel
     read_layer: Callable[[Reader, Any], Layer]
-    captured_layers: Callable[[Any], Container[int]]
+    captured_layers: Callable[[Any], Container[int]]  # `listed_layers` or `marked_layers`
 
     def read_specs(self, layers: Layers) -> Iterator[Spec]:
         for body in layers.of(self.body):

@@ -20,10 +20,8 @@ def _read_layer(read: Reader, layer: Any) -> Layer:
     return Layer(read_norm(layer.input_layernorm), attention, read_norm(layer.post_attention_layernorm), mlp)
 
 
-_QWEN2, _QWEN3 = (
-    Architecture(qwen2.Qwen2Model, _read_layer, listed_layers),
-    Architecture(qwen3.Qwen3Model, _read_layer, listed_layers),
-)
+_QWEN2 = Architecture(qwen2.Qwen2Model, _read_layer, listed_layers)
+_QWEN3 = Architecture(qwen3.Qwen3Model, _read_layer, listed_layers)
 
 
 def read_specs(layers: Layers) -> Iterator[Spec]:

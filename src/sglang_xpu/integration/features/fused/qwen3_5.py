@@ -65,8 +65,8 @@ def _moe(read: Reader, block: Any) -> Moe | Unfused:
 
 def _read_layer(read: Reader, layer: Any) -> Layer:
     require_type(layer, qwen3_5.Qwen3_5LinearDecoderLayer, qwen3_5.Qwen3_5AttentionDecoderLayer)
-    is_linear = type(layer) is qwen3_5.Qwen3_5LinearDecoderLayer
-    attention = _gated_delta_net(read, layer.linear_attn) if is_linear else _attention(read, layer)
+    has_linear_attention = type(layer) is qwen3_5.Qwen3_5LinearDecoderLayer
+    attention = _gated_delta_net(read, layer.linear_attn) if has_linear_attention else _attention(read, layer)
     block = require_type(layer.mlp, qwen2_moe.Qwen2MoeMLP, qwen2_moe.Qwen2MoeSparseMoeBlock)
     mlp = read.mlp(block) if type(block) is qwen2_moe.Qwen2MoeMLP else _moe(read, block)
     return Layer(read_norm(layer.input_layernorm), attention, read_norm(layer.post_attention_layernorm), mlp)

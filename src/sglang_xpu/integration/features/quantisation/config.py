@@ -16,7 +16,7 @@ from sglang_xpu.weights.plan import Plan
 from sglang_xpu.weights.readers import rounding
 from sglang_xpu.weights.refusal import Refusal
 
-# Names of SGLang's own kernels, which users pass to --quantization. The checkpoint's config overrides them.
+# Other values that SGLang takes for --quantization. With these, the checkpoint's config decides the format.
 ALIASES: tuple[str, ...] = ("gptq_marlin", "awq_marlin", "moe_wna16", "w8a8_int8", "w8a8_fp8", "auto-round-int8")
 ALIASES += ("modelopt_fp4", "modelopt_fp8", "modelopt_mixed")
 NAMES = (*readers.READERS, *rounding.ROUNDED, *ALIASES)

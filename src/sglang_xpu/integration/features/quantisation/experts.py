@@ -24,7 +24,7 @@ def method_for(layer: Any, prefix: str, plan: Plan) -> "QuantisedExperts | None"
     hidden, intermediate, dtype = layer.hidden_size, layer.intermediate_size_per_partition, torch.get_default_dtype()
     shards = Shard(hidden, hidden, dtype), Shard(intermediate, intermediate * layer.moe_tp_size, dtype)
     placements = tuple(map(placement.common, plan.of_experts(prefix), shards))
-    return None if all(each.codec == PLAIN for each in placements) else QuantisedExperts(prefix, plan, placements)
+    return None if all(held.codec == PLAIN for held in placements) else QuantisedExperts(prefix, plan, placements)
 
 
 def _load_stacked(layer: Any, parameter: Tensor, loaded: Tensor, *args: Any, **kwargs: Any) -> None:

@@ -135,7 +135,7 @@ class VocabularyWeight(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        """After a load, SGLang gives each parameter its own data again."""
+        """Allows only the weight's own data, which SGLang assigns to it again after a load."""
         if not (isinstance(values, VocabularyWeight) and values.stored is self.stored and values._like is self._like):
             raise self._read_only()
 
@@ -240,7 +240,7 @@ def _embedding(
 
 
 def _linear(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | None:
-    """A slice of the weight multiplies by all its rows, as a slice usually drops only the padding."""
+    """For a slice of the weight, this multiplies by all rows and slices the result. Most slices drop only padding."""
     if isinstance(x, VocabularyWeight) or weight.transposed or weight.ndim != 2 or x.dtype != weight.dtype:
         return None
     out = linear.matmul(x, weight.segment)

@@ -58,5 +58,6 @@ def wrap(slot: Slot, prefix: str, total_inputs: int, rounds: bool) -> None:
 
 
 def _as_weight(tensor: Any) -> Any:
+    """Sets the attributes that tell SGLang's loaders which dimension to shard."""
     tensor.output_dim, tensor.input_dim = 0, 1
     return tensor

@@ -3,6 +3,7 @@
 Each program owns pairs of the outputs of one token. Given a segment's `tensors`, it computes their matmul itself.
 Otherwise it sums the `product` of an earlier launch. It then corrects the norm's RMS factor, and adds the LoRA update.
 A launch covers the `count` outputs from `first_output`, so that each segment of a weight can have its own.
+`owners` and `first_slice` are `Normed`'s, and RANKS is MAX_RANK padded to a power of two.
 """
 
 import itertools
@@ -33,6 +34,7 @@ from sglang_xpu.weights.codecs.plain import PLAIN
 from sglang_xpu.weights.weight import Segment, Weight
 
 # These tiles serve a kernel that follows a matmul. One that includes the matmul takes the matmul's tiles.
+# ELEMENTS is the size of a program's tile of b.
 ROPE, SWIGLU, LINEAR = (
     Tiles(
         name,

@@ -19,7 +19,7 @@ from sglang_xpu.ops.lora.layout import Routing
 
 SPLITS = tl.constexpr(8)
 SLICES = tl.constexpr(2 * MAX_SLICES)
-TAIL = tl.constexpr(16)
+TAIL = tl.constexpr(16)  # SPLITS terms and one factor, padded
 
 
 def max_rank(linear: Linear | None, routing: Routing | None) -> int:
@@ -60,7 +60,10 @@ def shrink(
     RANKS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """low = a @ x, for a layer of one slice. A job is RANKS rows of a, over one split of one token's inputs."""
+    """low = a @ x, for a layer of one slice.
+
+    A job is RANKS rows of a, over one split of one token's inputs. The splits take turns at DEPTH columns.
+    """
     BLOCKS: tl.constexpr = (MAX_RANK + RANKS - 1) // RANKS
     token, split, first = (job // (SPLITS * BLOCKS)).to(tl.int64), job // BLOCKS % SPLITS, job % BLOCKS * RANKS
     slot, rank, _ = load_adapter(rows + token * FIELDS)

@@ -149,7 +149,7 @@ def suits_row_kernel(x: Tensor) -> bool:
 
 
 def check_columns(x: Tensor, segment: Segment) -> None:
-    """Our kernels take one size for x and the weight, so they cannot read a weight whose order repeats inputs."""
+    """The fused kernels take one width for x and the weight, so they cannot read a weight with padded groups."""
     if x.shape[1] != segment.columns:
         raise ValueError(f"The weight has {segment.columns} columns, and its input {x.shape[1]}.")
 
@@ -178,8 +178,8 @@ def _shrink_plan(max_rank: int) -> tuple[Binding, int]:
 @planned
 def _inline_shrink_plan(matmul: Binding, max_rank: int) -> tuple[Binding, int]:
     """Returns the launch that adds the shrink to a matmul's, and its number of further programs for each token."""
-    both, tiles = fused_row if matmul.kernel is linear_row else fused_tile, INLINE_SHRINK.pick()
-    launch = both.bind(**matmul.constants, **matmul.options, MAX_RANK=max_rank, **tiles)
+    with_shrink, tiles = fused_row if matmul.kernel is linear_row else fused_tile, INLINE_SHRINK.pick()
+    launch = with_shrink.bind(**matmul.constants, **matmul.options, MAX_RANK=max_rank, **tiles)
     return launch, SPLITS.value * cdiv(max_rank, tiles["RANKS"])
 
 

@@ -116,7 +116,8 @@ def fused_norm(
     Each of the other programs owns A_ROWS rows of an a over one split of the hidden size. It recomputes that split of
     the new residual, and leaves out the RMS factor, which the expand applies.
 
-    The two kinds of program read b in steps of RANKS and of SPLIT_RANKS ranks. COLUMNS is HIDDEN, padded.
+    The two kinds of program read b in steps of RANKS and of SPLIT_RANKS ranks. COLUMNS is HIDDEN, padded. `product` and
+    `parts` are a `Product`'s, and `first_slices` and `second_slices` count the input projections' slices.
     """
     token, job = tl.program_id(0), tl.program_id(1) - OWNERS
     if job < 0:
@@ -127,7 +128,7 @@ def fused_norm(
             base = _hidden_state(product, parts, None, low, rows, residual, routed, whole, HIDDEN, MAX_RANK, RANKS)
         y = _hidden_state(product, parts, b, low, rows, residual, routed, column, HIDDEN, MAX_RANK, RANKS)
         tl.store(new_residual + token * HIDDEN + column, y.to(new_residual.dtype.element_ty), column < HIDDEN)
-        term = tl.sum(y * y) / HIDDEN + eps / OWNERS
+        term = tl.sum(y * y) / HIDDEN + eps / OWNERS  # the owners' terms add up to the mean square plus eps
         factor = tl.rsqrt(tl.sum(base * base) / HIDDEN + eps if OWNERS > 1 else term)
         y *= factor * (gain.to(tl.float32) + SHIFT)
         tl.store(out + token * HIDDEN + column, y.to(out.dtype.element_ty), column < HIDDEN)
@@ -197,9 +198,9 @@ def add_norm(
     if routing and (in_rank := first_rank or second_rank):
         # The correction of the RMS factor needs layers with no bias, and a dtype in which a row cannot overflow first.
         biased = (first and first.biased) or (second and second.biased)
-        shares = out_rank and not (exact or biased) and out.dtype != torch.float16
+        shares_rows = out_rank and not (exact or biased) and out.dtype != torch.float16
         normed = Normed(
-            out, lora.workspace(out, in_rank, routing), routing.rows, in_rank, SPLITS.value if shares else 1
+            out, lora.workspace(out, in_rank, routing), routing.rows, in_rank, SPLITS.value if shares_rows else 1
         )
 
     rank = out_rank or normed.max_rank
