@@ -34,7 +34,7 @@ def vocabulary(name):
 def recorded_ids(name):
     """Maps each of llama.cpp's test texts to the ids, without BOS, that its own tests expect of a vocabulary."""
     texts, lines = (Path(f"{vocabulary(name)}.{suffix}").read_bytes().decode() for suffix in ("inp", "out"))
-    pairs = zip(texts.split(SEPARATOR)[:-1], lines.split("\n")[:-1], strict=True)
+    pairs = zip(texts.removesuffix(SEPARATOR).split(SEPARATOR), lines.splitlines(), strict=True)
     return {text: [int(token) for token in line.split()] for text, line in pairs}
 
 

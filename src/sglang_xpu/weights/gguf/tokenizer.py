@@ -22,7 +22,7 @@ SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}  # unless the file names othe
 END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<EOT>"}
 END_TOKENS |= {"<|return|>", "<|call|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"}
 END_TOKENS |= {"<｜end▁of▁sentence｜>"}  # noqa: RUF001
-END_TOKENS |= {"<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"}
+END_TOKENS |= {"<|fim_pad|>", "<fim_pad>", "<PAD>", "<|repo_name|>", "<reponame>", "<|file_sep|>"}
 # These give gpt-oss's answers their structure, so they are never left out of the text.
 HARMONY_MARKERS = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"}
 TEMPLATE_FILES = {
