@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from sglang_xpu.check import files
 from tests.harness import TOLERANCE, TORCH, gguf_files, gguf_stores, in_child, llama_cpp_text, models, serve, tokenising
 from tests.harness.server import serve_http
 
@@ -87,6 +88,12 @@ def test_an_engine_serves_a_split_model_from_the_hub_and_then_offline(tmp_path):
             with serve(name, env=env, fresh=True, download_dir=str(tmp_path / "downloads")) as engine:
                 assert engine.compare([None], model=made.twin).error < TOLERANCE
             assert fetched == list(parts) and len(parts) > 1
+
+
+def test_check_ignores_a_config_that_lies_beside_a_gguf_file(tmp_path):
+    gguf_files.copy_of(gguf_files.llama(), tmp_path)
+    (tmp_path / "config.json").write_text("{}")
+    assert files._fetch(str(tmp_path), None) == files.gguf_folder(str(tmp_path), None) / "config.json"
 
 
 def _specs_to_measure(model):

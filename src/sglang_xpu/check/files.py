@@ -41,7 +41,8 @@ def gguf_folder(model: str, revision: str | None) -> Path | None:
 
 def _fetch(model: str, revision: str | None) -> Path:
     path = Path(model).expanduser()
-    if not (path / "config.json").is_file():
+    # A folder of GGUF files may also have the original model's config.json, which the server does not read.
+    if not (path / "config.json").is_file() or any(path.glob("**/*.gguf")):
         path = gguf_folder(model, revision) or path
     if path.is_dir():
         if (path / "config.json").is_file():

@@ -25,7 +25,7 @@ def _positive(text: str) -> int:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", metavar="PATH", help=f"a folder or hub name; by default, {DEFAULT.name}'s shapes")
+    parser.add_argument("--model", metavar="PATH", help=f"as for --model-path; by default, {DEFAULT.name}'s shapes")
     parser.add_argument("--dtype", default="auto", choices=["auto", "float16", "bfloat16", "float32"])
     parser.add_argument("--quantization", type=str.lower, choices=["int4", "fp8"], help="as for the server")
     parser.add_argument("--tp-size", type=_positive, default=1, metavar="N", help="as for the server")

@@ -32,7 +32,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_options(parser)
-    parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
+    parser.add_argument("model", metavar="MODEL", help="a folder, a GGUF file, or a name on the Hub or in Ollama")
     parser.add_argument("flags", nargs=argparse.REMAINDER, metavar="FLAG", help="as for sglang.launch_server")
 
 
