@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from sglang_xpu.weights.gguf import blocks
-from sglang_xpu.weights.loading.columns import arrange
 from sglang_xpu.weights.loading.placement import Shard, common
+from sglang_xpu.weights.loading.slot import Slot
+from sglang_xpu.weights.loading.window import Window
 from sglang_xpu.weights.matrix import Matrix
 from sglang_xpu.weights.refusal import Refusal
 from sglang_xpu.weights.stored import Scheme
@@ -60,14 +61,15 @@ def placed(kind, inputs):
 
 @each_type
 @pytest.mark.parametrize("inputs", [768, 384, 48])
-def test_a_shard_may_split_a_block_or_a_group(kind, inputs):
+def test_an_expert_s_shard_may_split_a_block_or_a_group(kind, inputs):
     raw, values = random_rows(kind, 4)
     matrix = Matrix("down", blocks.codec(kind), 4, COLUMNS, lambda rows, device: blocks.unpack(kind, raw[rows]))
-    codec, columns = placed(kind, inputs)
-    last = slice(COLUMNS - inputs, COLUMNS)
-    parts = arrange(matrix, last, codec, columns).read(slice(0, 4), raw.device)
-    assert codec.name == matrix.codec.name
-    assert torch.equal(Segment.of(codec, parts, torch.bfloat16).decode(), values[:, last])
+    slot = Slot(torch.nn.Module(), "weight", (2, 4, inputs), [(4, placed(kind, inputs))], torch.bfloat16)
+    slot.put(slot.window()[1], Window.whole(matrix, matrix.shape, torch.bfloat16)[:, COLUMNS - inputs :])
+    slot.finish_loading()
+    experts = slot.weight().only
+    assert experts.codec.name == matrix.codec.name
+    assert torch.equal(experts.of_experts(1).decode(), values[:, -inputs:]) and not experts.of_experts(0).decode().any()
 
 
 @pytest.mark.parametrize("inputs", [24, 12])

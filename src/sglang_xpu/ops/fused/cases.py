@@ -23,6 +23,7 @@ from sglang_xpu.weights.codec import Codec
 from sglang_xpu.weights.codecs.fp8 import Fp8
 from sglang_xpu.weights.codecs.int4 import Int4
 from sglang_xpu.weights.codecs.int8 import Int8
+from sglang_xpu.weights.codecs.k_quants import Q5K
 from sglang_xpu.weights.codecs.plain import PLAIN
 from sglang_xpu.weights.weight import Weight
 
@@ -181,6 +182,7 @@ EDGES = {
     "swiglu": [
         *_edge_cases(FusedSwiglu, {"gate_up_proj": (43, 43)}, {}, {"shift": 1.0}),
         *(case(FusedSwiglu(FP16, 64, 0.0, None, 1, _mixed((40, 40), (1, 1), Fp8())), n, (3,)) for n in (1, 2)),
+        *(case(FusedSwiglu(BF16, 64, 0.0, None, 1, _mixed((16, 16), (1, 1), Q5K())), n, (3,)) for n in (1, 2)),
     ],
     "moe": [
         *_edge_cases(
