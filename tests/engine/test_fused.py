@@ -40,7 +40,7 @@ def test_the_launches_of_a_quantised_layer_with_adapters(int4, names, most):
     step = decoded(int4, names, 3).kernels - decoded(int4, names, 2).kernels
     layers = int4.in_workers(lambda scheduler: scheduler.model_config.num_hidden_layers)[0]
     in_layers = sum(count for name, count in step.items() if not name.startswith(("sampling", "paged"))) - 1
-    assert all(name.startswith(("fused", "paged", "sampling")) for name in step), step
+    assert all(name.startswith(("fused", "linear_tile", "paged", "sampling")) for name in step), step
     assert in_layers / layers + 2 == most
 
 

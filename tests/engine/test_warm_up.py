@@ -35,6 +35,12 @@ def qwen3_5_in_16_bits():
     return model, adapters, options | {"dtype": "float16"}
 
 
+def qwen3_5_moe_in_int4():
+    model = models.qwen3_5_moe()
+    adapter = models.adapter(model, r=4, target_modules=[*models.LINEAR, "in_proj_qkv", "in_proj_z", "out_proj"])
+    return model, {"a": adapter}, {"max_mamba_cache_size": 400, "quantization": "int4"}
+
+
 def _plain(model, **options):
     return model, {"a": models.adapter(model, r=4, target_modules=["q_proj", "o_proj"])}, options
 
@@ -75,7 +81,7 @@ def quantised_moe():
     [
         *((build, False) for build in (llama, moe, qwen3_5)),
         *(pytest.param(build, False, marks=pytest.mark.full) for build in (qwen3, gemma2, gemma3, biased_moe)),
-        *(pytest.param(build, False, marks=pytest.mark.full) for build in (int4, quantised_moe)),
+        *(pytest.param(build, False, marks=pytest.mark.full) for build in (int4, quantised_moe, qwen3_5_moe_in_int4)),
         pytest.param(qwen3_5_in_16_bits, False, marks=[pytest.mark.full, pytest.mark.simulator]),
         *(pytest.param(build, True, marks=pytest.mark.full) for build in (llama, qwen3_5)),
     ],
