@@ -110,4 +110,4 @@ def test_check_tune_and_bench_take_ollama_s_name(tmp_path):
     assert in_child(_specs_to_measure, NAME, env=env) == in_child(_specs_to_measure, made.folder, env=env)
     command = [sys.executable, "-m", "sglang_xpu", "check", NAME]
     checked = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
-    assert checked.returncode == 0 and "Q8_0" in checked.stdout.upper(), checked.stdout + checked.stderr
+    assert checked.returncode == 0 and "q5_1" in checked.stdout, checked.stdout + checked.stderr

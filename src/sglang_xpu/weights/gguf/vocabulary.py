@@ -16,8 +16,8 @@ from sglang_xpu.weights.refusal import Refusal
 
 SPACE = "▁"  # how SentencePiece writes a space
 # With these pre-tokenizers, a word that is in the vocabulary is one token, whatever the merges would make of it.
-WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "jina-v5-nano", "lfm2")
-WHOLE_WORDS += ("tekken", "pixtral")
+WHOLE_WORDS = {"llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "jina-v5-nano", "lfm2"}
+WHOLE_WORDS |= {"tekken", "pixtral"}
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
 
