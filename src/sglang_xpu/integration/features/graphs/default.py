@@ -1,7 +1,8 @@
 """Turns decode graphs on where `evidence` allows and no flag chose, and off again if a check fails.
 
 There are two checks: a subprocess captures and replays a small graph, and then `replay_check` compares the real
-model's replays with eager steps. The seams here apply all or none. Graphs that a flag turned on are not checked.
+model's replays with eager steps, as `speculation_check` does for the steps of speculation. The seams here apply all or
+none. Graphs that a flag turned on are not checked.
 """
 
 import logging
@@ -16,7 +17,7 @@ from sglang.srt.runtime_context import get_context, get_exec
 from sglang_xpu import settings
 from sglang_xpu.errors import brief
 from sglang_xpu.integration.core.seam import UNTIL_STABLE_API, Seam
-from sglang_xpu.integration.features.graphs import evidence, replay_check
+from sglang_xpu.integration.features.graphs import evidence, replay_check, speculation_check
 from sglang_xpu.providers.selfcheck import record, replay
 from sglang_xpu.providers.selfcheck.record import Failed
 
@@ -55,9 +56,10 @@ def _fall_back_to_eager(runner: Any, why: str) -> None:
         raise Failed(f"sglang-xpu: decode graphs failed their check: {why}. SGLANG_XPU_STRICT stops the launch.")
     logger.warning(
         "sglang-xpu: decode runs eagerly, which is several times slower, because graphs failed their check: %s. "
-        "`%s full` turns them on regardless.",
+        "`%s full` turns them on regardless.%s",
         why,
         FLAG,
+        " With `--speculative-algorithm none` they may pass." if runner.spec_algorithm.is_speculative() else "",
     )
     replay_check.turn_off_graphs(runner)
     graphs = with_phase(get_exec().graph.cuda_graph_config, Phase.DECODE, backend=Backend.DISABLED)
@@ -76,14 +78,30 @@ def _capture_after_trial(capture: Callable[..., GraphCapture], *, model_runner: 
     return capture(model_runner=model_runner, **others)  # graphs are disabled, so this captures nothing
 
 
+def _capture_draft(capture: Callable[[Any], None], draft: Any) -> None:
+    runner = draft.target_worker.model_runner
+    try:
+        capture(draft)
+    except Exception as error:
+        if not _on_by_default(runner):
+            raise
+        _fall_back_to_eager(runner, f"the draft's capture raised {brief(error)}")
+        capture(draft)  # graphs are disabled, so this drops those of the draft
+
+
 def _check_replays(result: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
     runner = scheduler.tp_worker.model_runner
+    if not (_set_by_flag(runner.server_args) or _on_by_default(runner)):
+        replay_check.turn_off_graphs(runner)  # if a draft's capture failed, the model's graphs would go unchecked
     if not runner.decode_cuda_graph_runner:
         if not _set_by_flag(runner.server_args):
             logger.info("sglang-xpu: this worker decodes eagerly.")
     elif _on_by_default(runner):
-        if record.enabled and (why := replay_check.failure(scheduler)):
+        failure = speculation_check.failure if scheduler.draft_worker else replay_check.failure
+        if record.enabled and (why := failure(scheduler)):
             runner.decode_cuda_graph_runner.backend.cleanup()
+            if scheduler.draft_worker:
+                speculation_check.turn_off_draft_graphs(scheduler)
             _fall_back_to_eager(runner, why)
         else:
             logger.info(
@@ -110,6 +128,14 @@ SEAMS = (
         reason="A subprocess captures first, so that a crash or a hang costs only a warning.",
         until=UNTIL,
         hook=_capture_after_trial,
+    ),
+    Seam(
+        "sglang.srt.speculative.eagle_worker_v2.EagleDraftWorker._capture_cuda_graphs",
+        "self",
+        "around",
+        reason="A draft that cannot be captured costs only a warning.",
+        until=UNTIL,
+        hook=_capture_draft,
     ),
     Seam(
         "sglang.srt.managers.scheduler.Scheduler.__init__",

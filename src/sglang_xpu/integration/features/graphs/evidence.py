@@ -8,6 +8,16 @@ from sglang_xpu import driver, hardware, settings
 
 MIN_TORCH = "2.14"  # the first release in which Level Zero itself records graphs
 
+CHECKED_ALGORITHMS = ("NGRAM", "NEXTN", "EAGLE", "EAGLE3", "DFLASH", "FROZEN_KV_MTP")  # the last is Gemma 4's
+UNCHECKED_FLAGS = (
+    "speculative_adaptive",
+    "speculative_use_rejection_sampling",
+    "speculative_ngram_external_corpus_path",
+    "enable_multi_layer_eagle",
+    "enable_hierarchical_cache",  # the check's prompts would be written out
+    "enable_lmcache",
+)
+
 TP_WARNING = (
     "decode graphs with tensor parallelism have given wrong answers and hangs on Intel GPUs: a captured all-reduce "
     "can replay as NaN. `--cuda-graph-backend-decode disabled` avoids that."
@@ -18,12 +28,19 @@ class Fixable(str):
     """A reason that the user can fix. It is logged as a warning, because eager steps are several times slower."""
 
 
+def _unchecked_speculation(flags: Any) -> str | None:
+    """Returns the algorithm or the flag whose rounds `speculation_check` cannot follow, if the launch has one."""
+    if (algorithm := flags.speculative_algorithm.upper()) not in CHECKED_ALGORITHMS:
+        return algorithm
+    return next((f"--{name.replace('_', '-')}" for name in UNCHECKED_FLAGS if getattr(flags, name)), None)
+
+
 def why_not_default(flags: Any, model: Any) -> str | None:
     """Returns why graphs should not be the default for this launch, or None if they should be."""
     if flags.tp_size * flags.pp_size * flags.dp_size > 1:
         return "graphs are not known to be right on several cards"
-    if flags.speculative_algorithm:
-        return "graphs are not known to be right with speculation"
+    if flags.speculative_algorithm and (what := _unchecked_speculation(flags)):
+        return f"we cannot check the graphs of speculation with {what}"
     if flags.disaggregation_mode != "null" or flags.dllm_algorithm or flags.enable_lora_overlap_loading:
         return "we cannot check graphs with disaggregation, diffusion language models or overlapped adapter loading"
     if model.is_encoder_decoder:

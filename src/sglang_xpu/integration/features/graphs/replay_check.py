@@ -35,7 +35,7 @@ MIN_EFFECT_KEPT = 0.25
 # Each try uses different tokens. A dropped adapter shows in every try, but a change of expert by rounding does not.
 TRIES = 3
 
-Decode = Callable[..., Tensor]  # `_decode`, with the scheduler and the batch already bound
+Decode = Callable[..., Tensor]  # `_decode`, with its first arguments already bound
 
 
 def turn_off_graphs(runner: Any) -> None:
@@ -45,7 +45,7 @@ def turn_off_graphs(runner: Any) -> None:
 
 
 @contextlib.contextmanager
-def _eagerly(runner: Any) -> Iterator[None]:
+def eagerly(runner: Any) -> Iterator[None]:
     graphs, max_bs = runner.decode_cuda_graph_runner, getattr(runner.lora_manager, "max_bs_in_decode_cuda_graph", 0)
     turn_off_graphs(runner)
     try:
@@ -56,20 +56,28 @@ def _eagerly(runner: Any) -> Iterator[None]:
             runner.lora_manager.max_bs_in_decode_cuda_graph = max_bs
 
 
-def failure(scheduler: Any) -> str | None:
-    """Returns how graph replays differ from eager steps, or None if they agree."""
-    runner = scheduler.tp_worker.model_runner
+def failure(scheduler: Any, run: Decode | None = None, new_tokens: int = STEPS) -> str | None:
+    """Returns how graph replays differ from eager steps, or None if they agree.
+
+    `run` takes the place of `_decode` for another kind of step, whose requests may grow by `new_tokens`.
+    """
+    runner, run = scheduler.tp_worker.model_runner, run or functools.partial(_decode, scheduler)
     max_requests = min(runner.decode_cuda_graph_runner.max_bs, scheduler.max_running_requests)
-    longest = min(scheduler.max_req_input_len, runner.max_total_num_tokens // 4) - STEPS  # 3 prompts fit the KV cache
+    longest = min(scheduler.max_req_input_len, runner.max_total_num_tokens // 4) - new_tokens  # 3 prompts fit
     for batch in BATCHES:
         lengths = [max(min(length, longest), 1) for length in batch[:max_requests]]
         adapters = _adapters(runner.lora_manager, len(lengths))
-        decode = functools.partial(_decode, scheduler, lengths, adapters)
+        decode = functools.partial(run, lengths, adapters)
         try:
             if why := _difference(decode, [uid is not None for uid in adapters], TOLERANCES[runner.dtype]):
                 return f"for a batch of {len(lengths)}, {why}"
         except Exception as error:
-            return f"comparing them with eager steps raised {brief(error)}"
+            why = f"comparing them with eager steps raised {brief(error)}"
+            if not scheduler.is_fully_idle():  # it still holds the check's requests, so it cannot serve
+                raise RuntimeError(
+                    f"sglang-xpu: graphs failed their check: {why}. Launch with `--cuda-graph-backend-decode disabled`."
+                ) from error
+            return why
     return None
 
 
@@ -111,14 +119,21 @@ def _adapters(manager: Any, rows: int) -> list[str | None]:
     return [cycle[row % len(cycle)] for row in range(rows)]
 
 
-def _requests(scheduler: Any, prompts: Sequence[list[int]], adapters: Sequence[str | None]) -> list[Req]:
+def _ordinary_tokens(runner: Any) -> range:
+    return range(min(runner.model_config.vocab_size // 2, 20_000))  # special tokens have higher ids
+
+
+def random_prompts(runner: Any, lengths: Sequence[int], rng: random.Random) -> list[list[int]]:
+    return [rng.choices(_ordinary_tokens(runner), k=length) for length in lengths]
+
+
+def new_requests(prompts: Sequence[list[int]], adapters: Sequence[str | None], new_tokens: int) -> list[Req]:
     requests = []
     for index, (prompt, adapter) in enumerate(zip(prompts, adapters, strict=True)):
-        params = SamplingParams(temperature=0, max_new_tokens=STEPS + 1)
+        params = SamplingParams(temperature=0, max_new_tokens=new_tokens, ignore_eos=True)
+        params.normalize(None)
         requests.append(Req(f"graph-check-{index}", "", array("q", prompt), params, lora_id=adapter))
         requests[-1].logprob_start_len = -1
-        requests[-1].init_next_round_input(scheduler.tree_cache)
-        requests[-1].extend_end = len(prompt)
     return requests
 
 
@@ -137,24 +152,25 @@ def _decode(
     false, the requests drop their adapters after the prefill.
     """
     runner, rng = scheduler.tp_worker.model_runner, random.Random(seed)
-    token_ids = range(min(runner.model_config.vocab_size // 2, 20_000))  # avoids special tokens, whose ids are higher
     pools = scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator, scheduler.tree_cache
 
     def forward(batch: ScheduleBatch, tokens: list[int]) -> Any:
         batch.input_ids = torch.tensor(tokens, device=runner.device)
-        with contextlib.nullcontext() if in_graph else _eagerly(runner):
+        with contextlib.nullcontext() if in_graph else eagerly(runner):
             return runner.forward(ForwardBatch.init_new(batch, runner, return_hidden_states_before_norm=False))
 
     try:
-        prompts = [rng.choices(token_ids, k=length) for length in lengths]
-        batch = ScheduleBatch.init_new(
-            _requests(scheduler, prompts, adapters), *pools, runner.model_config, scheduler.spec_algorithm
-        )
+        prompts = random_prompts(runner, lengths, rng)
+        requests = new_requests(prompts, adapters, STEPS + 1)
+        for request, length in zip(requests, lengths, strict=True):
+            request.init_next_round_input(scheduler.tree_cache)
+            request.extend_end = length
+        batch = ScheduleBatch.init_new(requests, *pools, runner.model_config, scheduler.spec_algorithm)
         batch.prepare_for_extend()
         forward(batch, [*itertools.chain(*prompts)])
         logits = []
         for _ in range(STEPS):
-            tokens = rng.choices(token_ids, k=len(lengths))
+            tokens = rng.choices(_ordinary_tokens(runner), k=len(lengths))
             for request, token in zip(batch.reqs, tokens, strict=True):
                 request.output_ids.append(token)
                 request.lora_id = request.lora_id if with_adapters else None
