@@ -5,8 +5,7 @@ import torch
 
 from tests.engine import draws
 from tests.engine.test_qwen3_5 import CHAIN, POOL, TREE
-from tests.harness import ON_GPU, in_child, models, reference, serve
-from tests.harness.arguments import resolved
+from tests.harness import ON_GPU, drafts, models, reference, serve
 
 # With only three tokens to choose from, drafts are often accepted and the distribution can be told from few draws.
 SETTINGS = {"temperature": 2.0, "top_k": 3}
@@ -19,8 +18,14 @@ def ngram(**options):
     return models.llama(num_hidden_layers=1, vocab_size=8), options
 
 
-def mtp(drafts):
-    return models.qwen3_5_with_draft(), {"speculative_algorithm": "NEXTN", **drafts, **POOL}
+def dflash():
+    """In so small a vocabulary, some of a random draft's tokens are accepted."""
+    model = models.llama(num_hidden_layers=2, vocab_size=8)
+    return model, drafts.dflash(model)
+
+
+def mtp(shape):
+    return models.qwen3_5_with_draft(), {"speculative_algorithm": "NEXTN", **shape, **POOL}
 
 
 def surprises(model, prompts, outputs):
@@ -40,6 +45,7 @@ def surprises(model, prompts, outputs):
     "build",
     [
         pytest.param(ngram, id="NGRAM", marks=pytest.mark.full),
+        pytest.param(dflash, id="DFLASH"),
         pytest.param(lambda: mtp(TREE), id="MTP tree"),
         pytest.param(lambda: mtp(CHAIN), id="MTP chain", marks=pytest.mark.full),
         pytest.param(lambda: ngram(tp_size=2), id="NGRAM on two GPUs", marks=[pytest.mark.full, pytest.mark.simulator]),
@@ -47,8 +53,8 @@ def surprises(model, prompts, outputs):
 )
 def test_tokens_have_the_model_s_distribution(build):
     model, options = build()
-    prompts = [[token % 8 for token in reference.prompt(6, seed)] for seed in range(5)]
-    settings = [SETTINGS | {"sampling_seed": 7}, {"temperature": 0}]
+    prompts = [[token % 8 for token in reference.prompt(6, seed)] for seed in range(6)]
+    settings = [SETTINGS | {"sampling_seed": 7}, {"temperature": 0}, {"min_p": 0.7, "sampling_seed": 8}]
     with serve(model, env=QUICK, **options) as engine:
         unseeded = draws.generate(engine, prompts[:3], [SETTINGS] * 3, 14)
         seeded = draws.generate(engine, prompts[3:], settings, 8)
@@ -57,10 +63,3 @@ def test_tokens_have_the_model_s_distribution(build):
     assert ours < 13.8 < greedy  # with 2 degrees of freedom, one right run in 1,000 is above it
     assert draws.departures(model, prompts[3:], settings, seeded) == 0
     assert min(output["meta_info"]["spec_verify_ct"] for output in unseeded) < 13, "drafts were accepted"
-
-
-@pytest.mark.simulator
-def test_dflash_stays_greedy_and_says_so():
-    options = {"speculative_algorithm": "DFLASH", "speculative_draft_model_path": models.llama()}
-    _, log = in_child(resolved, "command line", models.llama(), options | {"speculative_num_draft_tokens": 4})
-    assert "verifies DFLASH's tokens greedily" in log
