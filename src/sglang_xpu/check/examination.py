@@ -30,7 +30,7 @@ REAL_MODEL_FIELDS = ("revision", "json_model_override_args")
 RESET_FIELDS = ("model_loader", "tokenizer", "load_format", "lora_paths", "max_lora_rank", "mem_fraction")
 MULTI_NODE_FIELDS = ("node_rank", "dist_init")
 UNTRIED = {
-    "speculative": "Speculation is not tried, and a draft's memory is not counted.",
+    "speculative": "Speculation is not tried, but its memory is counted.",
     "kv_cache_dtype": "The cache is tried in the model's own type.",
     "nnodes": "It is tried on one machine.",
     "disaggregation": "Disaggregation is not tried.",

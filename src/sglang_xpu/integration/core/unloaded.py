@@ -73,16 +73,32 @@ def _fake_groups(parallel: Any) -> dict[str, Any]:
     return {f"{name}_group": as_rank_zero(getattr(parallel, f"{name}_size")) for name in groups}
 
 
-def _build(args: ServerArgs, check_weights: bool) -> Layers:
-    # Make a new ModelConfig, as a worker does. The launcher's predates some decisions, such as gpt-oss's dtype.
-    config, load, lora = ModelConfig.from_server_args(args), LoadConfig(), runtime_context.get_lora()
+def _on_meta(config: ModelConfig, load: LoadConfig) -> torch.nn.Module:
     shared_experts = loader.resolve_model_shared_experts(config, load)
     with (
         runtime_context.get_model().override(shared_experts=shared_experts),
         loader.set_default_torch_dtype(config.dtype),
         torch.device("meta"),
     ):
-        model = loader._initialize_model(config, load, loader.DummyModelLoader(load).model_quant_config(config))
+        return loader._initialize_model(config, load, loader.DummyModelLoader(load).model_quant_config(config))
+
+
+def draft(target: ModelConfig) -> torch.nn.Module | None:
+    """Returns the launch's draft model, or None if it has none. Call it inside `built`."""
+    flags = runtime_context.get_spec()
+    if flags.speculative_algorithm in (None, "NGRAM"):
+        return None
+    path, revision = flags.speculative_draft_model_path, flags.speculative_draft_model_revision
+    config = ModelConfig.from_server_args(
+        runtime_context.get_server_args(), path, revision, is_draft_model=True, context_length=target.context_len
+    )
+    return _on_meta(config, LoadConfig())
+
+
+def _build(args: ServerArgs, check_weights: bool) -> Layers:
+    # Make a new ModelConfig, as a worker does. The launcher's predates some decisions, such as gpt-oss's dtype.
+    config, load, lora = ModelConfig.from_server_args(args), LoadConfig(), runtime_context.get_lora()
+    model = _on_meta(config, load)
     if check_weights:
         reader = loader.DefaultModelLoader(LoadConfig(load_format=runtime_context.get_model().load_format))
         with loader.set_default_torch_dtype(config.dtype):

@@ -58,6 +58,10 @@ class MemoryNeeds:
         """Returns the rows of logits that fit, as a multiple of 8 in 16..256. This caps requests and logprob chunks."""
         return min(max(int(LOGITS_SHARE * gpu_bytes / self.per_logit_row) // 8 * 8, 16), 256)
 
+    def max_speculating_requests(self, gpu_bytes: int, draft_tokens: int) -> int:
+        """Returns how many requests may run if each has `draft_tokens` rows of logits, from 8 to SGLang's 48."""
+        return min(max(self.max_logit_rows(gpu_bytes) // draft_tokens, 8), 48)
+
     def reserve(self, tokens: int, rows: int, requests: int, graph_rows: int) -> int:
         """Returns the bytes to keep free for a prefill of `tokens` with `rows` of logits, and for the graphs' pool."""
         transient = FRAGMENTATION * (tokens * self.per_token + rows * self.per_logit_row + self.scratch)

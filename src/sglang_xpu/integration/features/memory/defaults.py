@@ -57,7 +57,18 @@ def resolve_arguments(launch: Launch) -> None:
         launch.args.chunked_prefill_size = MemoryNeeds.of(launch.model, launch.args.tp_size).chunk_size(total)
 
 
-def _set_mem_fraction(result: None, server_args: Any) -> None:
+def _set_limits(result: None, server_args: Any) -> None:
+    """Runs once SGLang has chosen the number of draft tokens, on which both limits depend."""
+    flags = resolved_view(server_args)
+    if flags.speculative_algorithm and not caller_supplied(server_args, "max_running_requests"):
+        needs, (_, total) = MemoryNeeds.of(model_config_of(server_args), flags.tp_size), _smallest_memory(flags)
+        fitting = needs.max_speculating_requests(total, flags.speculative_num_draft_tokens or 1)
+        requests = min(fitting, flags.max_running_requests or fitting)
+        declare_resolution(server_args, "sglang-xpu", max_running_requests=requests)
+    _set_mem_fraction(server_args)
+
+
+def _set_mem_fraction(server_args: Any) -> None:
     """Sets --mem-fraction-static so that what serving needs beyond the weights and the KV cache stays free."""
     flags, model = resolved_view(server_args), model_config_of(server_args)
     if caller_supplied(server_args, "mem_fraction_static") or flags.attn_dp_size > 1:
@@ -65,7 +76,7 @@ def _set_mem_fraction(result: None, server_args: Any) -> None:
     free, total = _smallest_memory(flags)
     needs = MemoryNeeds.of(model, flags.tp_size)
     chunk, decode = flags.chunked_prefill_size, flags.cuda_graph_config.decode
-    draft_tokens = flags.speculative_num_draft_tokens or 1
+    draft_tokens = (flags.speculative_algorithm and flags.speculative_num_draft_tokens) or 1
     requests = flags.max_running_requests or needs.max_logit_rows(total)
     logprob_chunk = envs.SGLANG_LOGPROB_CHUNK_SIZE
     logprob_rows = logprob_chunk.get() if logprob_chunk.is_set() else needs.max_logit_rows(total)
@@ -160,12 +171,12 @@ SEAMS = (
         hook=_limit_cache,
     ),
     Seam(
-        "sglang.srt.arg_groups.memory_hook.handle_mem_fraction_static",
+        "sglang.srt.arg_groups.speculative_hook.handle_speculative_decoding",
         "server_args",
         "after",
-        reason="SGLang reserves 5.6 GiB of a 12 GiB card, whatever the model.",
+        reason="SGLang reserves 5.6 GiB of a 12 GiB card, and lets 48 requests speculate, whatever the model.",
         until=UNTIL,
-        hook=_set_mem_fraction,
+        hook=_set_limits,
     ),
     Seam(
         "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator.resolve_max_num_reqs",
