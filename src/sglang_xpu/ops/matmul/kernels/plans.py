@@ -48,6 +48,8 @@ def _tile_tables(kind: str, *cuda: tuple[int, int, int, int]) -> dict[int, Tiles
 
 ROW = Tiles("quant:gemv", INTEL_ROW, ROW_SPACE, dg2=DG2_ROW, cuda={"OUTPUTS": 8, "SPANS": 128})
 OF_NIBBLES = _tile_tables("nibbles", (128, 128, 4, 2), (128, 128, 3, 2), (128, 128, 3, 2))
+# Scales in float32 need more registers and more instructions, which smaller programs hide better.
+OF_FINE_SCALES = _tile_tables("fine", (64, 128, 4, 4), (128, 128, 3, 2), (128, 128, 3, 2))
 OF_BYTES = _tile_tables("bytes", (64, 256, 3, 3), (128, 256, 3, 2), (128, 256, 3, 2))
 BLOCKS = {
     rows: Tiles(f"quant:blocks:{rows}", INTEL_BLOCKS | {"FILL": 32} | tiles, BLOCK_SPACE | {"FILL": (16, 32, 64)})
@@ -137,6 +139,14 @@ def _is_narrow(decoder: Decoder) -> bool:
     return 0 < sum(decoder.planes) < 8
 
 
+def _tables_for(codec: Codec, dtype: torch.dtype) -> dict[int, Tiles]:
+    if not _is_narrow(codec.decoder):
+        return OF_BYTES
+    scales = codec.parts(dtype)["scales"]
+    in_another_dtype = scales.span and scales.dtype.is_floating_point and scales.dtype != dtype
+    return OF_FINE_SCALES if in_another_dtype or codec.block or codec.decoder.minimum else OF_NIBBLES
+
+
 @device.planned
 def limits() -> tuple[int, float]:
     """Returns the most rows for the row kernel, and the fewest for which the weight is dequantised first.
@@ -154,7 +164,7 @@ def fitted_to_row(tiles: dict[str, Any], decoder: Decoder) -> dict[str, Any]:
     """Returns `row_matmul`'s constexprs and options, given the result of `Tiles.pick`.
 
     Those tiles assume 4-bit codes. Narrower planes have longer spans, and a row may have too few for all threads, so
-    a program has divisor warps. Giving those warps other outputs instead would send x through shared memory.
+    a program has fewer warps. Giving those warps other outputs instead would send x through shared memory.
     """
     divisor = min(max(decoder.period // 64, 1), tiles["num_warps"])
     return tiles | {"CODEC": decoder, "SPANS": tiles["SPANS"] // divisor, "num_warps": tiles["num_warps"] // divisor}
@@ -184,7 +194,7 @@ def _tile(codec: Codec, dtype: torch.dtype, outputs: int, columns: int, rows: in
     if takes_block_loads(decoder, dtype, outputs, columns):
         fixed = fitted_to_blocks(BLOCKS[rows].pick(), decoder, rows, outputs) | {"BLOCK_LOADS": True}
     else:
-        tiles = (OF_NIBBLES if _is_narrow(decoder) else OF_BYTES)[rows].pick()
+        tiles = _tables_for(codec, dtype)[rows].pick()
         fixed = fitted_to_tile(tiles, codec, rows, dtype) | {"BLOCK_LOADS": False}
     full = fixed.pop("FILL") * device.current().cores
     return TilePlan(linear_tile.bind(**fixed), rows, cdiv(outputs, fixed["OUTPUTS"]), full, most_splits)
