@@ -271,7 +271,9 @@ def paged_attention(
         if STAGE == 1 and MANTISSA:
             acc = scaled(acc, v_scale)
 
-    row = recompute_rows(end, ROWS)
+    # A prefill on NVIDIA takes the plain range. LLVM vectorises the recomputed one, along with the page table's
+    # offsets, and the loop over cached keys then needs a register for each offset and spills more.
+    row = tl.arange(0, ROWS) if NEW_LOAD == "tma" else recompute_rows(end, ROWS)
     if PREFETCH:  # this never stores, but without it the compiler would drop the loads
         tl.store(partial + tl.arange(0, KEYS), fetched.to(tl.float32), end < 0)
     if sinks is not None:

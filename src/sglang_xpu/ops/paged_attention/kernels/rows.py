@@ -72,7 +72,7 @@ def store_results(
     HEADS: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """Stores a tile from `column` on, in rows of SIZE columns. `row` is from `recompute_rows`.
+    """Stores a tile from `column` on, in rows of SIZE columns. `row` is 0 to ROWS - 1.
 
     With BLOCKS it uses 2D block stores, which ignore the rows of the tile that lie outside the descriptor.
     """
