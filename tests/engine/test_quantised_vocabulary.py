@@ -1,6 +1,7 @@
 """A quantised head or embedding is held once, in its codes, and gives the answers of its dequantised twin."""
 
 import functools
+import shutil
 
 import pytest
 import torch
@@ -262,6 +263,28 @@ def test_a_draft_shares_them(build, scheme, draft, own):
     with serve(folder, env=TORCH, **options) as engine:
         assert assert_right(engine, twin, new_tokens=6, score_prompt=False).outputs[0]["meta_info"]["spec_verify_ct"]
         assert own is None or engine.in_workers(_draft_s_weights) == [own]
+
+
+def _load_through_the_cpu():
+    """The simulator cannot unpickle a tensor straight onto its device."""
+    load = torch.load
+    torch.load = lambda path, map_location, **options: load(path, **options)
+
+
+def _mask_token_s_embedding(scheduler):
+    return scheduler.tp_worker.model_runner.model.get_input_embeddings().weight[3].cpu()
+
+
+@pytest.mark.full
+def test_a_dflash_draft_s_own_mask_embedding_is_written_exactly(tmp_path):
+    model, flags = models.qwen3(), drafts.dflash(models.qwen3())
+    draft = shutil.copytree(flags["speculative_draft_model_path"], tmp_path / "draft")
+    mask = torch.randn(transformers.AutoConfig.from_pretrained(model).hidden_size)
+    torch.save({"embedding": mask, "mask_token_id": 3}, draft / "mask_embedding.pt")
+    folder, _, options = prepared(model, "w8a8", **flags | {"speculative_draft_model_path": str(draft)})
+    with serve(folder, env=TORCH, setup=_load_through_the_cpu, **options) as engine:
+        (written,) = engine.in_workers(_mask_token_s_embedding)
+    assert torch.equal(written, mask.to(written.dtype))
 
 
 @pytest.mark.full

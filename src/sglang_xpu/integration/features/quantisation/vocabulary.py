@@ -4,13 +4,14 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from sglang.srt.configs.load_config import LoadFormat
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_spec
 from torch import Tensor
 from torch.nn import Module
 
@@ -28,7 +29,7 @@ from sglang_xpu.weights.loading.placement import Placement, Shard
 from sglang_xpu.weights.plan import Plan
 from sglang_xpu.weights.readers import rounding
 
-# While a quantised model is being built: the weights that have been created with no memory.
+# While a quantised model is being built: the heads and embeddings that so far have the memory of one row.
 _unallocated: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar("unallocated", default=None)
 
 
@@ -38,8 +39,10 @@ def _stays_in_16_bits(model: Module, model_config: Any) -> bool:
     backends = graph.cuda_graph_config.prefill.backend, graph.cuda_graph_config.decode.backend
     compiled = graph.enable_torch_compile or "tc_piecewise" in backends
     reordered = hasattr(model, "assistant_config")  # Gemma 4's assistant permutes the rows of its own head
+    draft = get_spec().speculative_draft_model_path
+    overwritten = bool(draft) and Path(draft, "mask_embedding.pt").exists()  # DFlash writes it into the embedding
     # DiffusionGemma's sampler hands the embedding to kernels of its own.
-    return compiled or reordered or "DiffusionGemma" in model_config.hf_config.architectures[0]
+    return compiled or reordered or overwritten or "DiffusionGemma" in model_config.hf_config.architectures[0]
 
 
 def _placement(weight: Tensor, holders: vocabulary.Holders, plan: Plan, is_head: bool) -> Placement:
@@ -60,7 +63,7 @@ def _create_one_row(method: Any, layer: Any, inputs: int, outputs: list[int], *a
 
 
 def _repeat_that_row(result: None, method: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
-    """Gives the weight its shape, with no more memory. `_allocate` then gives it its final form."""
+    """Expands the one row to the weight's shape, with a stride of 0. `_allocate` then gives it real memory."""
     if (unallocated := _unallocated.get()) is not None:
         layer.weight.data = layer.weight.data.expand(layer.num_embeddings_per_partition, -1)
         unallocated.append(layer.weight)
@@ -77,7 +80,7 @@ def _allocate(build: events.Build) -> None:
             if held.codec != PLAIN:
                 dummy = load_config.load_format == LoadFormat.DUMMY
                 _replace(model, weight, next(iter(holders)), held, config.plan.rounds, dummy)
-    for weight in unallocated:  # those that were replaced are empty
+    for weight in unallocated:  # this allocates those that stay in 16 bits; the replaced ones have no elements
         weight.data = torch.empty_like(weight, memory_format=torch.contiguous_format)
 
 
