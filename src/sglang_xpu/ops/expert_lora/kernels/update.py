@@ -16,7 +16,7 @@ PAIR_TILES = Tiles(
     {"ELEMENTS": 8192, "num_warps": 32},  # A token has few pairs, so each program must read its adapter in few steps.
     space={"ELEMENTS": (1024, 2048, 4096, 8192), "num_warps": (4, 8, 16, 32)},
     dg2={"ELEMENTS": 2048, "num_warps": 16},
-    cuda={"num_warps": 8},
+    cuda={"ELEMENTS": 32768},
 )
 BLOCK_TILES = Tiles(
     "expert_lora.add:blocks",

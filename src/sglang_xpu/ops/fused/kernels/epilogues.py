@@ -49,7 +49,7 @@ NARROW = Tiles(
     "fused:narrow",
     {"OUTPUTS": 2, "SPANS": 128, "num_warps": 8, "warp_size": 16},
     space={"OUTPUTS": (2, 4), "SPANS": (64, 128, 256), "num_warps": (4, 8, 16)},
-    cuda={"SPANS": 1024},
+    cuda={"SPANS": 256},
 )
 GATE_COLUMNS = tl.constexpr(1024)  # a shared expert's gate is read in steps of this many columns
 

@@ -88,19 +88,24 @@ def load_factors(
     rank: tl.tensor,
     MAX_RANK: tl.constexpr,
 ) -> tuple:
-    """Loads the tiles of b and `low` that `expand` needs for the ranks `index`. Row i of `column` is in slices[i].
+    """Loads the tile of b and the sum of `low` that `expand` needs for the ranks `index`.
 
-    The loads are separate from `expand`, so that a kernel can do other work while they are in flight.
+    Row i of `column` is in slices[i]. The loads are separate from `expand`, so that a kernel can do other work between
+    them. Adding the splits here, and not as one tile, leaves that work more registers.
     """
-    index, split = index[None, None, :], tl.arange(0, SPLITS)[:, None, None]
+    index = index[None, None, :]
     inside = inside[:, :, None] & (index < MAX_RANK) & (rank > 0)
     weights = tl.load(b + column[:, :, None] * MAX_RANK + index, inside, 0.0)
-    return weights, tl.load(low + (split * SLICES + slices[None, :, None]) * MAX_RANK + index, index < MAX_RANK, 0.0)
+    low += slices[:, None, None] * MAX_RANK + index
+    lows = tl.load(low, index < MAX_RANK, 0.0)
+    for SPLIT in tl.static_range(1, SPLITS):
+        lows += tl.load(low + SPLIT * SLICES * MAX_RANK, index < MAX_RANK, 0.0)
+    return weights, lows
 
 
 @triton.jit
 def expand(weights: tl.tensor, lows: tl.tensor, index: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    """Returns b times the sum of `low` over its splits. Both tiles may hold anything beyond the adapter's rank."""
+    """Returns b times `lows`. Both tiles may hold anything beyond the adapter's rank."""
     used = index[None, None, :] < rank
     weights, lows = tl.where(used, weights, tl.zeros_like(weights)), tl.where(used, lows, 0.0)
-    return tl.sum(weights.to(tl.float32) * tl.sum(lows, 0)[:, None, :], 2)
+    return tl.sum(weights.to(tl.float32) * lows, 2)
