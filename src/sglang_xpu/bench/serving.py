@@ -32,6 +32,7 @@ class Workload:
 
 
 MIN_LORA_SLOTS = 8  # SGLang's default for --max-device-loras
+SPARE_TOKENS = 256  # of the KV cache, for each request: SGLang admits one only with a few pages to spare
 WORKLOADS = (Workload("A", 512, 64), Workload("B", 1024, 128))
 
 
@@ -94,7 +95,7 @@ def _write(folder: Path, model: Shape, layers: int, workloads: Sequence[Workload
         "skip_tokenizer_init": True,
         "disable_radix_cache": True,
         "max_running_requests": max(workload.requests for workload in workloads),
-        "max_total_tokens": max(w.requests * (w.prompt + w.new) for w in workloads) * 4 // 3,  # a third to spare
+        "max_total_tokens": max(w.requests * (w.prompt + w.new + SPARE_TOKENS) for w in workloads),
         "mem_fraction_static": 0.97,  # high, so that max_total_tokens alone sizes the KV cache
         "grammar_backend": "none",
         "cuda_graph_bs_decode": sorted({workload.requests for workload in workloads}),

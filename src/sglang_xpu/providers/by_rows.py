@@ -18,6 +18,7 @@ from sglang_xpu.ops.core.op import Op
 from sglang_xpu.ops.core.spec import Specs, of_kind
 from sglang_xpu.ops.fused import cases as fused_cases
 from sglang_xpu.ops.fused.layout import TOKEN_LIMIT
+from sglang_xpu.ops.fused.spec import FusedBlockSpec
 from sglang_xpu.ops.matmul import cases as matmul_cases
 from sglang_xpu.ops.matmul.spec import QuantMatmul
 from sglang_xpu.providers import circumstances, fastest, inputs, onednn, selfcheck, timing
@@ -90,8 +91,9 @@ def _fused_layers(specs: Specs) -> list[tuple[Op, Any]]:
         (op, spec)
         for op in ops.declared().values()
         if op.family == "fused"
-        for spec in of_kind(op.spec, specs)
-        if any(_is_int4(codec) for layer in spec.projections.values() for codec, _ in layer.segments)
+        for spec in of_kind(FusedBlockSpec, specs)
+        if isinstance(spec, op.spec)
+        and any(_is_int4(codec) for layer in spec.projections.values() for codec, _ in layer.segments)
     ]
 
 
