@@ -18,10 +18,10 @@ def ngram(**options):
     return models.llama(num_hidden_layers=1, vocab_size=8), options
 
 
-def dflash():
+def dflash(**options):
     """In so small a vocabulary, some of a random draft's tokens are accepted."""
     model = models.llama(num_hidden_layers=2, vocab_size=8)
-    return model, drafts.dflash(model)
+    return model, drafts.dflash(model) | options
 
 
 def mtp(shape):
@@ -49,6 +49,9 @@ def surprises(model, prompts, outputs):
         pytest.param(lambda: mtp(TREE), id="MTP tree"),
         pytest.param(lambda: mtp(CHAIN), id="MTP chain", marks=pytest.mark.full),
         pytest.param(lambda: ngram(tp_size=2), id="NGRAM on two GPUs", marks=[pytest.mark.full, pytest.mark.simulator]),
+        pytest.param(
+            lambda: dflash(tp_size=2), id="DFLASH on two GPUs", marks=[pytest.mark.full, pytest.mark.simulator]
+        ),
     ],
 )
 def test_tokens_have_the_model_s_distribution(build):

@@ -64,7 +64,7 @@ def test_speculation_that_the_check_cannot_follow_runs_eagerly(draft, more, name
         pytest.param(
             models.qwen3_5_with_draft, functools.partial(mtp, shape=drafts.TREE), 3, id="MTP tree", marks=full
         ),
-        pytest.param(lambda: models.published(GEMMA_4), drafts.gemma4_assistant, 1, id="assistant", marks=full),
+        pytest.param(lambda: models.published(GEMMA_4), drafts.gemma4_assistant, 2, id="assistant", marks=full),
     ],
 )
 def test_with_no_flag_rounds_are_replayed_and_the_check_leaves_no_trace(build, draft, graphs):
@@ -77,6 +77,8 @@ def test_with_no_flag_rounds_are_replayed_and_the_check_leaves_no_trace(build, d
             results = [engine.compare([None] * 3, PROMPTS, new_tokens=6, score_prompt=False) for _ in range(2)]
     rounds = sum(max(output["meta_info"]["spec_verify_ct"] for output in result.outputs) for result in results)
     assert max(result.error for result in results) < 3 * TOLERANCE and ran.replays >= graphs * rounds > 0
+    if draft is drafts.ngram:
+        assert results[1].outputs[0]["meta_info"]["spec_verify_ct"] < 4, "most drafts were accepted"
 
 
 @full

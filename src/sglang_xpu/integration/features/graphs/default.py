@@ -78,7 +78,8 @@ def _capture_after_trial(capture: Callable[..., GraphCapture], *, model_runner: 
     return capture(model_runner=model_runner, **others)  # graphs are disabled, so this captures nothing
 
 
-def _capture_draft(capture: Callable[[Any], None], draft: Any) -> None:
+def capture_draft(capture: Callable[[Any], None], draft: Any) -> None:
+    """Runs `capture(draft)`. If that fails, and no flag asked for graphs, it turns all graphs off."""
     runner = draft.target_worker.model_runner
     try:
         capture(draft)
@@ -135,7 +136,7 @@ SEAMS = (
         "around",
         reason="A draft that cannot be captured costs only a warning.",
         until=UNTIL,
-        hook=_capture_draft,
+        hook=capture_draft,
     ),
     Seam(
         "sglang.srt.managers.scheduler.Scheduler.__init__",
