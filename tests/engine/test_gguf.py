@@ -1,17 +1,34 @@
 """A GGUF file is served as transformers serves its dequantised values."""
 
 import functools
+import io
+import shutil
 import string
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
-from sglang_xpu import configuration
+from sglang_xpu import configuration, integration
 from sglang_xpu.check import process
 from sglang_xpu.check.examination import Examination
-from sglang_xpu.weights.gguf import folder
-from tests.harness import TOLERANCE, TORCH, EngineError, gguf_files, llama_cpp, models, reference, serve
+from sglang_xpu.ops.core.spec import of_kind
+from sglang_xpu.ops.matmul.spec import QuantMatmul
+from sglang_xpu.weights.gguf import blocks, folder
+from sglang_xpu.weights.refusal import Refusal
+from tests.harness import (
+    TOLERANCE,
+    TORCH,
+    EngineError,
+    gguf_files,
+    images,
+    llama_cpp,
+    models,
+    quantised,
+    reference,
+    serve,
+)
 from tests.harness.child import Child
 from tests.harness.quantised_loading import load, weights_of
 from tests.harness.server import serve_http
@@ -19,15 +36,23 @@ from tests.harness.server import serve_http
 pytestmark = pytest.mark.simulator
 
 PROMPTS = [reference.prompt(40), reference.prompt(7, seed=1)]
+ALL_BUT_ATTENTION = {"SGLANG_XPU_PROVIDER": "paged_attention=torch"}  # which is slow to interpret
 LETTERS = list(string.ascii_lowercase.encode())
 # llama.cpp rounds each matmul's input to 8 bits, so it may pick a token that is this far below the best.
 LLAMA_CPP_MARGIN = 0.15
+SPECULATION = {"speculative_algorithm": "NEXTN", "speculative_num_steps": 1, "speculative_eagle_topk": 1}
+SPECULATION |= {"speculative_num_draft_tokens": 2}
 
 
 @pytest.fixture(scope="module")
-def loads():
+def child():
     with Child() as child:
-        yield functools.partial(child.call, load)
+        yield child
+
+
+@pytest.fixture
+def loads(child):
+    return functools.partial(child.call, load)
 
 
 def assert_same_weights(loads, made, tp_size=1, dtype="float32"):
@@ -65,13 +90,29 @@ def test_loading_takes_little_more_memory_than_the_file(loads):
     assert found.peak <= 1.15 * found.final + plain.final / 8 < plain.peak / 2
 
 
+def _as_tune_and_bench_see_it(path):
+    integration.activate()
+    from sglang_xpu.integration.core import unloaded
+    from sglang_xpu.integration.preview import traffic
+
+    formats = {spec.format.name for spec in of_kind(QuantMatmul, unloaded.specs(path, lora_rank=8))}
+    return formats, traffic.of(path).bytes(1, 1)
+
+
+def test_tune_and_bench_see_the_file_s_types(child):
+    made = gguf_files.llama({"": "Q5_1"}, hidden_size=256, intermediate_size=256)
+    (formats, step_bytes), (_, plain_bytes) = (child.call(_as_tune_and_bench_see_it, path) for path in made)
+    assert formats == {blocks.codec("Q5_1").name}
+    assert step_bytes / plain_bytes == pytest.approx(6 / 16, rel=0.05)  # the bits of a weight
+
+
 def test_adapters_graphs_and_the_fused_step():
     made = gguf_files.llama({"attn_q": "Q4_0", "attn_k": "Q4_0", "attn_v": "Q4_0", "": "Q8_0"})
     with serve(
         made.folder,
         adapters={"a": models.adapter(made.twin)},
         graphs=True,
-        env={"SGLANG_XPU_PROVIDER": "paged_attention=torch"},
+        env=ALL_BUT_ATTENTION,
     ) as engine:
         result = engine.compare(["a", None], PROMPTS, model=made.twin)
         ran = engine.since_launch()
@@ -102,12 +143,14 @@ def test_the_file_alone_gives_chat_tools_and_sampling_defaults(tmp_path):
         assert greedy["usage"]["prompt_tokens"] == 3 + len("user\nHi\nassistant\n")
         ended = answer(logit_bias={gguf_files.TOKENS.index("<|endoftext|>"): 100})
         assert ended["choices"][0]["finish_reason"] == "stop"
-        called = answer(
-            tools=[{"type": "function", "function": tool}],
-            tool_choice="required",
-            max_tokens=200,
-            parallel_tool_calls=False,
-        )
+        # The grammar allows any amount of white space, in which a random model would get lost.
+        terse = {
+            "logit_bias": dict.fromkeys(b" \t\n\r", -100) | {ord("<"): 50},
+            "max_tokens": 200,
+            "parallel_tool_calls": False,
+        }
+        called = answer(tools=[{"type": "function", "function": tool}], tool_choice="required", **terse)
+        assert called["choices"][0]["finish_reason"] == "tool_calls", called
         assert called["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "wave"
 
 
@@ -137,7 +180,7 @@ def margins_below_the_best(engine, prompt, text):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", llama_cpp.MODELS)
+@pytest.mark.parametrize("name", [name for name in llama_cpp.MODELS if name not in llama_cpp.PROCESSORS])
 def test_each_architecture_matches_transformers_and_llama_cpp(name):
     made, prompt = llama_cpp.quantised(name), "THE QUICK BROWN FOX"
     with serve(made.folder, env=TORCH, dtype=dtype_for(name)) as engine:
@@ -154,9 +197,7 @@ def test_each_architecture_matches_transformers_and_llama_cpp(name):
 def test_each_architecture_s_weights_on_two_gpus(loads, name):
     """The dense Gemma 4 is left out: its layers that share a KV cache have a k and a v that nothing fills."""
     found = assert_same_weights(loads, llama_cpp.quantised(name), tp_size=2, dtype=dtype_for(name))
-    assert found.formats and ("take 16 bits" in found.log) == (
-        name == "gpt_oss"
-    )  # SGLang never quantises its attention
+    assert found.formats and "take 16 bits" not in found.log
 
 
 @pytest.mark.full
@@ -180,10 +221,60 @@ def draft_weights(scheduler):
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
 def test_the_mtp_layer_is_a_draft_model(name):
     made, drafted = llama_cpp.quantised(name), []
-    flags = {"speculative_algorithm": "NEXTN", "speculative_num_steps": 1, "speculative_eagle_topk": 1}
-    flags |= {"speculative_num_draft_tokens": 2}
     for path in made:
-        with serve(path, env=TORCH, **flags) as engine:
+        with serve(path, env=TORCH, **SPECULATION) as engine:
             assert engine.compare([None], PROMPTS[:1], new_tokens=8, model=made.twin).error < TOLERANCE
             drafted.append(engine.in_workers(draft_weights)[0])
     torch.testing.assert_close(*drafted, rtol=1e-6, atol=2e-7)
+
+
+@pytest.mark.full
+def test_an_mtp_layer_in_a_file_of_its_own():
+    made, draft = llama_cpp.quantised("qwen3_5"), f"{llama_cpp.converted('qwen3_5')}.mtp"
+    with serve(made.folder, env=TORCH, speculative_draft_model_path=draft, **SPECULATION) as engine:
+        assert engine.compare([None], PROMPTS[:1], new_tokens=8, model=made.twin).error < TOLERANCE
+        fc = engine.in_workers(draft_weights)[0]["fc.weight"]
+    assert torch.equal(fc, quantised.tensors(llama_cpp.original("qwen3_5"))["mtp.fc.weight"])
+
+
+@pytest.mark.full
+def test_k_quants_in_qwen3_5_s_fused_step_with_an_adapter():
+    """The columns of out_proj are reordered within their super-blocks, and the kernels read the result."""
+    made = llama_cpp.quantised("qwen3_5")
+    adapters, env = {"a": models.adapter(made.twin, target_modules="all-linear")}, ALL_BUT_ATTENTION
+    with serve(made.folder, adapters=adapters, env=env) as engine:
+        result = engine.compare(["a"], [reference.prompt(3)], new_tokens=2, model=made.twin)
+        ran = engine.since_launch()
+    assert result.error < TOLERANCE < result.effect
+    assert {"fused.qkv", "fused.gdn", "fused.swiglu"} <= set(ran.ops)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "prompt", "size"),
+    [("qwen3_5_with_images", images.PROMPT, (288, 256)), ("gemma3_with_images", "See<start_of_image>What?", (56, 56))],
+)
+def test_the_mmproj_file_beside_a_model_gives_it_sight(name, prompt, size):
+    """The images have sizes that the processors keep."""
+    made, pictures = llama_cpp.quantised(name), [images.noise(seed, 96).resize(size) for seed in (0, 1)]
+    pictures[0].save(file := io.BytesIO(), "PNG")
+    with serve(made.folder, env=TORCH, skip_tokenizer_init=False, enable_multimodal=True) as engine:
+        options = {"image_data": file.getvalue(), "return_logprob": True, "token_ids_logprob": LETTERS}
+        output = engine.generate(prompt, {"max_new_tokens": 1}, **options)["meta_info"]
+    served = torch.tensor([logprob for logprob, *_ in output["output_token_ids_logprobs"][0]])
+    processor, network = transformers.AutoProcessor.from_pretrained(made.twin), reference.load_network(made.twin)
+    inputs = (processor(text=[prompt], images=[picture], return_tensors="pt") for picture in pictures)
+    right, other = ((reference.forward(network, each)[-1, LETTERS] - served).abs().max() for each in inputs)
+    assert right < TOLERANCE < other / 10
+
+
+@pytest.mark.full
+def test_an_mmproj_file_is_left_out_if_it_is_another_model_s_and_refused_if_it_is_damaged(tmp_path, caplog):
+    made = llama_cpp.quantised("qwen3_5_with_images")
+    path, own = gguf_files.copy_of(made, tmp_path), Path(made.folder).with_name("mmproj-model.gguf")
+    shutil.copy(Path(llama_cpp.quantised("gemma3_with_images").folder).with_name(own.name), tmp_path)
+    assert "vision_config" not in configuration.parsed(folder.for_model(str(path)) / "config.json")
+    assert "only text is served" in caplog.text
+    (tmp_path / own.name).write_bytes(own.read_bytes().replace(b"mm.2.bias", b"mm.3.bias"))
+    with pytest.raises(Refusal, match=r"mmproj-model.gguf, the tensor mm.2.bias is missing"):
+        folder.for_model(str(path))

@@ -23,6 +23,7 @@ TOKENS = [
     "<|im_end|>",
     "<|im_start|>",
 ]
+TOKENS += [*tokenising.QWEN_SPECIAL[1:], "<start_of_image>", "<end_of_image>"]
 FIRST_SPECIAL = 257
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -36,7 +37,8 @@ def tokenizer(template=tokenising.CHATML):
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(TOKENS[FIRST_SPECIAL:])
-    return hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=template)
+    special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)
 
 
 def llama(types=MIXED, metadata=None, **config):

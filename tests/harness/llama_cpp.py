@@ -5,6 +5,7 @@ converter: every matrix element of the original is distinct, so the converter's 
 """
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from tests.harness import gguf_files, models, rig
-from tests.harness.building import as_on_the_hub, once, variant
+from tests.harness.building import as_on_the_hub, edit_config, once, variant
 from tests.harness.quantised import Made
 from tests.harness.quantised_producers import ENVIRONMENTS, SCRIPTS
 
@@ -28,6 +29,8 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 HYBRID = WIDE | {"size": 64, "linear_num_value_heads": 8, "num_attention_heads": 4, "mtp_num_hidden_layers": 1}
 GEMMA = WIDE | {"tie_word_embeddings": True, "head_dim": 64, "sliding_window": 8}
+GEMMA_MARKS = {"boi": "start", "eoi": "end"}
+PIXELS = {"image_mean": [0.375, 0.5, 0.625], "image_std": [0.25, 0.5, 0.75]}
 GEMMA4 = GEMMA | models.WINDOW | {"global_head_dim": 128, "vocab_size_per_layer_input": WIDE["vocab_size"]}
 
 
@@ -48,11 +51,54 @@ def _phi4_mini():
     return as_on_the_hub(hf.Phi3Config(**WIDE, original_max_position_embeddings=256, rope_parameters=rope))
 
 
-def _gemma3():
+def _gemma3_text():
     full = {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0}
     rope = {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
     fields = GEMMA | {"num_hidden_layers": 6, "query_pre_attn_scalar": 64}
-    return as_on_the_hub(hf.Gemma3TextConfig(**fields, rope_parameters=rope))
+    return hf.Gemma3TextConfig(**fields, rope_parameters=rope)
+
+
+def _gemma3_with_images():
+    """As in many published files, the image token lies just beyond the vocabulary."""
+    tower = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tower |= {"image_size": 56, "patch_size": 14, "vision_use_head": False}
+    ids = {f"{role}_token_index": gguf_files.TOKENS.index(f"<{word}_of_image>") for role, word in GEMMA_MARKS.items()}
+    ids |= {"image_token_index": len(gguf_files.TOKENS)}
+    config = hf.Gemma3Config(text_config=_gemma3_text(), vision_config=tower, mm_tokens_per_image=4, **ids)
+    return variant(as_on_the_hub(config, hf.AutoModelForImageTextToText), "as published", _as_published_gemma3)
+
+
+def _as_published_gemma3(folder):
+    """The converter knows only the published names. It always rounds the projection to float16."""
+    weights = load_file(folder / "model.safetensors")
+    weights = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in weights.items()}
+    projection = weights["multi_modal_projector.mm_input_projection_weight"]
+    projection.copy_((0.2 * torch.randn(projection.shape, generator=torch.Generator().manual_seed(0))).half())
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def _gemma3_processor():
+    words = gguf_files.tokenizer()
+    marks = {f"{role}_token": f"<{word}_of_image>" for role, word in GEMMA_MARKS.items()}
+    marks |= {"image_token": "<image_soft_token>"}
+    words = hf.PreTrainedTokenizerFast(tokenizer_object=words.backend_tokenizer, extra_special_tokens=marks)
+    images = hf.Gemma3ImageProcessor(size={"height": 56, "width": 56}, **PIXELS)
+    return hf.Gemma3Processor(images, words, image_seq_length=4)
+
+
+def _qwen3_5_with_images():
+    def set_ids(folder):
+        words = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+        edit_config(
+            folder, **{f"{role}_token_id": gguf_files.TOKENS.index(f"<|{word}|>") for role, word in words.items()}
+        )
+
+    return variant(models.qwen3_5_with_images(**HYBRID | {"mtp_num_hidden_layers": 0}), "ids", set_ids)
+
+
+def _qwen3_5_processor():
+    images = hf.Qwen2VLImageProcessor(patch_size=16, size={"shortest_edge": 65536, "longest_edge": 16777216}, **PIXELS)
+    return hf.Qwen3VLProcessor(images, gguf_files.tokenizer(), hf.Qwen3VLVideoProcessor())
 
 
 def _gemma4():
@@ -102,12 +148,15 @@ MODELS = {
     "qwen3_5": (lambda: models.qwen3_5_with_draft(**HYBRID), ["--unmerged"]),
     "qwen3_5_merged": (lambda: models.qwen3_5_with_draft(**HYBRID), []),
     "qwen3_5_moe": (_qwen3_5_moe, ["--fuse-gate-up-exps"]),
-    "gemma3": (_gemma3, []),
+    "gemma3": (lambda: as_on_the_hub(_gemma3_text()), []),
     "gemma4": (_gemma4, []),
     "gemma4_moe": (_gemma4_moe, []),
     "gpt_oss": (_gpt_oss, []),
     "phi4_mini": (_phi4_mini, []),
+    "gemma3_with_images": (_gemma3_with_images, []),
+    "qwen3_5_with_images": (_qwen3_5_with_images, ["--no-mtp", "--unmerged"]),
 }
+PROCESSORS = {"gemma3_with_images": _gemma3_processor, "qwen3_5_with_images": _qwen3_5_processor}
 
 TOO_NEW_FOR_THE_PROGRAMS = ("qwen3_5_merged",)  # conda-forge's build can quantise these files, but not run them
 
@@ -125,7 +174,11 @@ def _run(*command):
 
 
 def _matrices(weights):
-    return [name for name in sorted(weights) if weights[name].ndim > 1 and not name.endswith(("bias", "conv1d.weight"))]
+    return [
+        name
+        for name in sorted(weights)
+        if weights[name].ndim > 1 and not name.endswith(("bias", "conv1d.weight", "input_projection_weight"))
+    ]
 
 
 def original(name):
@@ -140,19 +193,33 @@ def original(name):
         for key, part in zip(sizes, values.split(list(sizes.values())), strict=True):
             weights[key] = part.view_as(weights[key]).clone()
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        if name in PROCESSORS:
+            processor = PROCESSORS[name]()
+            processor.image_processor.save_pretrained(folder)
+            (folder / "processor_config.json").write_text(json.dumps({"image_seq_length": 4}))
         gguf_files.tokenizer().save_pretrained(folder)
 
     return variant(MODELS[name][0](), "distinct", change)
 
 
 def converted(name):
-    """Returns the converter's F32 file. The converter is slow to import, so one run converts every model."""
+    """Returns the converter's F32 file. The converter is slow to import, so one run converts every model.
+
+    The names of a model's mmproj files add ".f32" and ".q8_0" to that file's. The file that holds only
+    Qwen3.5's MTP layer adds ".mtp".
+    """
 
     def write(folder):
         jobs = [
             [original(each), "--outtype", "f32", "--outfile", f"{folder}/{each}.gguf", *more]
             for each, (_, more) in MODELS.items()
         ]
+        jobs += [
+            [original(each), "--mmproj", "--outtype", kind, "--outfile", f"{folder}/{each}.gguf.{kind}"]
+            for each in PROCESSORS
+            for kind in ("f32", "q8_0")
+        ]
+        jobs += [[original("qwen3_5"), "--mtp", "--outtype", "f32", "--outfile", f"{folder}/qwen3_5.gguf.mtp"]]
         _run(sys.executable, SCRIPTS / "by_llama_cpp.py", _require(SOURCE), json.dumps(jobs))
 
     return f"{once('converted by llama.cpp', write)}/{name}.gguf"
@@ -165,21 +232,27 @@ def quantised(name, kind=None):
     def change(folder):
         (folder / "file").mkdir()
         _run(_require(PROGRAMS / "llama-quantize"), converted(name), folder / "file/model.gguf", kind, "1")
+        pairs = [(converted(name), folder / "file/model.gguf")]
+        if name in PROCESSORS:
+            shutil.copyfile(f"{converted(name)}.q8_0", folder / "file/mmproj-model.gguf")
+            pairs.append((f"{converted(name)}.f32", folder / "file/mmproj-model.gguf"))
+            PROCESSORS[name]().save_pretrained(folder)
         weights = load_file(folder / "model.safetensors")
-        _take_values(weights, gguf.GGUFReader(converted(name)), gguf.GGUFReader(folder / "file/model.gguf"))
+        _take_values(weights, *zip(*pairs, strict=True))
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
     folder = variant(original(name), kind, change)
     return Made(f"{folder}/file/model.gguf", folder)
 
 
-def _take_values(weights, exact, rounded):
-    """Replaces each of the original's values with what llama-quantize made of it."""
-    names, before = _matrices(weights), {tensor.name: tensor for tensor in exact.tensors}
+def _take_values(weights, exact_files, rounded_files):
+    """Replaces each of the original's values with what quantisation made of it."""
+    names = _matrices(weights)
+    before = {tensor.name: tensor for path in exact_files for tensor in gguf.GGUFReader(path).tensors}
     values = torch.cat([weights[name].flatten() for name in names])
     ascending, places = values.sort()
-    for tensor in rounded.tensors:
-        if tensor.tensor_type != gguf.GGMLQuantizationType.F32:
+    for tensor in (tensor for path in rounded_files for tensor in gguf.GGUFReader(path).tensors):
+        if tensor.tensor_type != before[tensor.name].tensor_type:
             wanted = torch.tensor(before[tensor.name].data).flatten()
             found = torch.searchsorted(ascending, wanted)
             assert torch.equal(ascending[found], wanted), tensor.name

@@ -13,6 +13,8 @@ from conversion.base import TextModel  # noqa: E402
 def with_byte_vocabulary(*args, **kwargs):
     """The converter knows only published vocabularies, and every tiny model has the same small one."""
     model_class = conversion.get_model_class(*args, **kwargs)
+    if not issubclass(model_class, TextModel):  # a vision tower
+        return model_class
     model_class.set_vocab = TextModel._set_vocab_gpt2
     model_class.get_vocab_base_pre = lambda self, tokenizer: "qwen2"
     if unmerged:  # our own option, which gives Qwen3.5 the separate tensors that older converters wrote

@@ -22,6 +22,7 @@ class Piece(NamedTuple):
     run: int = 0  # the number of adjacent columns that `columns` moves together
     undo: Callable[[Tensor], Tensor] | None = None  # reverses a change to the values, in float32
     copied_to: str = ""  # another weight that SGLang fills from this one, and that must therefore have its type
+    decoded: bool = False  # whether it reaches the model as floats even if it is quantised
 
 
 class Place(NamedTuple):
@@ -32,6 +33,7 @@ class Place(NamedTuple):
     experts: int  # 0 unless the tensor stacks experts
     first_row: int  # above 0 if the tensor concatenates several pieces
     total_rows: int  # of one expert, over all those pieces
+    second_frame: Entry | None = None  # the other half of a video's patch embedding
 
 
 class Catalogue:
@@ -74,3 +76,10 @@ class Catalogue:
             return
         for name, piece in pieces.items():
             self.add(name, piece, experts=experts)
+
+    def add_frames(self, first: str, second: str, piece: Piece) -> None:
+        """Records a 3D convolution that the file holds as two 2D ones. `piece` has the shape of one of those."""
+        entries = self.claim(first, piece.shape), self.claim(second, piece.shape)
+        if entries[0].type != entries[1].type:
+            raise Refusal(f"{first} and {second} make one tensor, but differ in type.")
+        self.pieces.append((piece, Place(first, entries[0], 0, 0, piece.shape[0], entries[1])))

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from sglang_xpu import __version__, configuration, settings
 from sglang_xpu.configuration import Fields
-from sglang_xpu.weights.gguf import architectures, header, naming, tensors, tokenizer
+from sglang_xpu.weights.gguf import architectures, header, naming, tensors, tokenizer, towers
+from sglang_xpu.weights.gguf.architectures import Description
 from sglang_xpu.weights.gguf.metadata import Metadata
 from sglang_xpu.weights.matrix import Matrix
 from sglang_xpu.weights.refusal import Refusal
@@ -32,16 +33,16 @@ def for_model(model: str, revision: str | None = None, download_dir: str | None 
     if not (source := naming.find(model, revision, download_dir)):
         return None
     found = header.read(source.files)
-    config = architectures.describe(found).config
+    description = _describe(found, source.mmproj)
     # The name follows from the content, so a file that has changed gets a new folder.
-    content = repr((__version__, source, found.metadata, config)).encode(errors="replace")
+    content = repr((__version__, source, found.metadata, description.config, description.files)).encode()
     stem = re.sub(r"[^\w-]+", "-", source.files[0].stem)[:80]
     folder = settings.cache_dir() / "models" / f"{stem}-{hashlib.sha256(content).hexdigest()[:12]}"
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             (draft := Path(scratch, "draft")).mkdir()
-            _write(source, found.metadata, config, draft)
+            _write(source, found.metadata, description, draft)
             try:
                 draft.rename(folder)
             except OSError:
@@ -57,25 +58,33 @@ def stands_for_gguf(folder: str | Path) -> bool:
 
 def weights(folder: str | Path) -> Iterator[tuple[str, Tensor | Matrix]]:
     """Returns the stream of weights of the model that this folder stands for."""
-    paths = [Path(path) for path in configuration.parsed(Path(folder, FILE_LIST), list)]
-    return tensors.stream(architectures.describe(header.read(paths)).pieces)
+    files = configuration.parsed(Path(folder, FILE_LIST))
+    found = header.read([Path(path) for path in files["model"]])
+    return tensors.stream(_describe(found, files["mmproj"] and Path(files["mmproj"])).pieces)
 
 
-def _write(source: naming.Source, values: Mapping[str, Any], config: Fields, folder: Path) -> None:
+def _describe(found: header.Header, mmproj: Path | None) -> Description:
+    language = architectures.describe(found)
+    (tokens, _), rows = tokenizer.unpadded(found.metadata), language.config["vocab_size"]
+    if len(tokens) > rows:
+        raise Refusal(f"it has {len(tokens):,} tokens, but token_embd.weight has {rows:,} rows.")
+    return (mmproj and towers.joined(language, tokens, mmproj)) or language
+
+
+def _write(source: naming.Source, values: Mapping[str, Any], description: Description, folder: Path) -> None:
     ids, ends = tokenizer.special_ids(values), tokenizer.end_tokens(values)
-    if (count := len(values["tokenizer.ggml.tokens"])) > config["vocab_size"]:
-        raise Refusal(f"it has {count:,} tokens, but token_embd.weight has {config['vocab_size']:,} rows.")
     tokenizer.write(values, folder)
     # All three are given, because transformers' defaults for them may lie outside the vocabulary.
     special = {"bos_token_id": ids.get("bos"), "eos_token_id": ends or None, "pad_token_id": None}
     files = {
-        "config.json": config | special,
+        "config.json": description.config | special,
         "generation_config.json": special | _sampling(values) | dict(source.sampling),
-        FILE_LIST: [str(path) for path in source.files],
+        FILE_LIST: {"model": list(map(str, source.files)), "mmproj": str(source.mmproj) if description.files else None},
     }
     files |= {naming.MODELFILE: dict(source.modelfile)} if source.modelfile else {}
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content, indent=2))
+    for name, fields in (*files.items(), *description.files.items()):
+        path = folder / name
+        path.write_text(json.dumps((configuration.parsed(path) if path.exists() else {}) | fields, indent=2))
 
 
 def _sampling(values: Mapping[str, Any]) -> Fields:

@@ -64,6 +64,14 @@ class Metadata:
             raise self.wrong(key, "a finite number that is not negative")
         return float(str(numpy.float32(value)))
 
+    def numbers(self, key: str, count: int) -> list[float]:
+        """Returns `count` positive numbers."""
+        values = self._get(key, None)
+        is_list = isinstance(values, list) and len(values) == count
+        if not (is_list and all(type(each) is float and 0 < each < math.inf for each in values)):
+            raise self.wrong(key, f"{count} positive numbers")
+        return values
+
     def positive(self, key: str, default: float | None = None) -> float:
         if not (value := self.number(key, default)) and key in self:
             raise self.wrong(key, "above 0")

@@ -54,15 +54,24 @@ def stream(pieces: Iterable[tuple[Piece, Place]]) -> Iterator[tuple[str, Tensor 
     """Yields each weight in the order of the files, so that the disk is read from start to end."""
     mapped = functools.cache(_mapped)
     for piece, place in sorted(pieces, key=lambda pair: (pair[1].entry.path, pair[1].entry.offset)):
-        entry, rows = place.entry, piece.shape[0]
-        row_bytes = entry.nbytes // ((place.experts or 1) * place.total_rows)
         for expert in range(place.experts or 1):
-            start = entry.offset + (expert * place.total_rows + place.first_row) * row_bytes
-            # Each weight gets a storage of its own, by which the audit knows it.
-            storage = mapped(entry.path)[start : start + rows * row_bytes]
-            raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).view(rows, row_bytes)
-            name = piece.name.format(expert)
-            yield name, _floats(piece, place, raw) if entry.type in FLOATS else _matrix(name, piece, entry.type, raw)
+            name, raw = piece.name.format(expert), _rows(mapped(place.entry.path), piece, place, expert)
+            if place.second_frame:
+                second = _rows(mapped(place.entry.path), piece, place._replace(entry=place.second_frame), expert)
+                yield name, torch.stack([_floats(piece, place, raw), _floats(piece, place, second)], 2)
+            elif place.entry.type in FLOATS:
+                yield name, _floats(piece, place, raw)
+            else:
+                matrix = _matrix(name, piece, place.entry.type, raw)
+                yield name, matrix.values(torch.float32) if piece.decoded else matrix
+
+
+def _rows(file: torch.UntypedStorage, piece: Piece, place: Place, expert: int) -> Tensor:
+    """Returns a piece's bytes, as [rows, bytes]. They get a storage of their own, by which the audit knows them."""
+    rows, row_bytes = piece.shape[0], place.entry.nbytes // ((place.experts or 1) * place.total_rows)
+    start = place.entry.offset + (expert * place.total_rows + place.first_row) * row_bytes
+    storage = file[start : start + rows * row_bytes]
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).view(rows, row_bytes)
 
 
 def _mapped(path: Path) -> torch.UntypedStorage:

@@ -70,14 +70,22 @@ def end_tokens(values: Mapping[str, Any]) -> list[int]:
     return list(dict.fromkeys([*special_ids(values, END_IDS).values(), *found]))
 
 
-def write(values: Mapping[str, Any], folder: Path) -> None:
-    """Writes tokenizer.json, tokenizer_config.json and the chat templates. `values` is the file's metadata."""
-    metadata, tokens, ids = Metadata(values, "tokenizer.ggml"), _tokens(values), special_ids(values)
+def unpadded(values: Mapping[str, Any]) -> tuple[list[str], list[int]]:
+    """Returns the tokenizer's tokens and their types.
+
+    The converter pads the vocabulary to the embedding's rows. An id that the tokenizer lacks decodes to nothing.
+    """
+    tokens, ids = _tokens(values), special_ids(values)
     kinds = _kinds(values, tokens)
-    # The converter pads the vocabulary to the embedding's rows. An id that the tokenizer lacks decodes to nothing.
     while len(tokens) > max(ids.values(), default=0) + 1 and kinds[-1] == TokenType.UNUSED:
         tokens.pop()
         kinds.pop()
+    return tokens, kinds
+
+
+def write(values: Mapping[str, Any], folder: Path) -> None:
+    """Writes tokenizer.json, tokenizer_config.json and the chat templates. `values` is the file's metadata."""
+    metadata, ids, (tokens, kinds) = Metadata(values, "tokenizer.ggml"), special_ids(values), unpadded(values)
     tokenizer = vocabulary.build(metadata, tokens, kinds)
     tokenizer.add_tokens(_added_tokens(values, tokens, kinds))
     added = _added_around_text(metadata, ids)

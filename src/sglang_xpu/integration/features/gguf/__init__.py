@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sglang_xpu.integration.core.feature import Feature, Launch
+from sglang_xpu.integration.core.feature import Feature, Launch, Part
 
 
 def wanted(launch: Launch) -> bool:
@@ -12,4 +12,12 @@ def wanted(launch: Launch) -> bool:
     return folder.stands_for_gguf(path) or header.is_gguf(Path(path))
 
 
-FEATURE = Feature("GGUF files", wanted)
+FEATURE = Feature(
+    "GGUF files",
+    wanted,
+    parts={
+        "gpt_oss": Part(
+            lambda launch: launch.name == "GptOssForCausalLM", if_missing="gpt-oss's attention weights take 16 bits"
+        )
+    },
+)

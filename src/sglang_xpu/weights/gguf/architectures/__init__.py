@@ -9,7 +9,8 @@ import collections
 import importlib
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from sglang_xpu import discovery, settings
@@ -38,6 +39,7 @@ ROTATION_PREFIX = "prism."
 class Description(NamedTuple):
     config: Fields
     pieces: list[tuple[Piece, Place]]
+    files: Mapping[str, Fields] = MappingProxyType({})  # the fields that a vision tower adds to other JSON files
 
 
 def describe(header: Header) -> Description:
