@@ -131,7 +131,7 @@ def test_the_file_alone_gives_chat_tools_and_sampling_defaults(tmp_path):
     made = gguf_files.llama(metadata={"tokenizer.chat_template": template, "general.sampling.top_k": 1})
     path = gguf_files.copy_of(made, tmp_path, name="sha256-0")
     chat = {"model": str(path), "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
-    tool = {"name": "wave", "strict": True, "parameters": {"type": "object", "additionalProperties": False}}
+    tool = {"name": "wave", "strict": True, "parameters": {"type": "object", "properties": {}}}
     with serve_http(path, env=TORCH) as server:
 
         def answer(**more):
@@ -143,9 +143,9 @@ def test_the_file_alone_gives_chat_tools_and_sampling_defaults(tmp_path):
         assert greedy["usage"]["prompt_tokens"] == 3 + len("user\nHi\nassistant\n")
         ended = answer(logit_bias={gguf_files.TOKENS.index("<|endoftext|>"): 100})
         assert ended["choices"][0]["finish_reason"] == "stop"
-        # The grammar allows any amount of white space, in which a random model would get lost.
+        # The grammar allows any amount of white space and arguments, in which a random model would get lost.
         terse = {
-            "logit_bias": dict.fromkeys(b" \t\n\r", -100) | {ord("<"): 50},
+            "logit_bias": dict.fromkeys(b" \t\n\r", -100) | dict.fromkeys(b"<}", 50),
             "max_tokens": 200,
             "parallel_tool_calls": False,
         }

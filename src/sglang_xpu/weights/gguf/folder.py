@@ -76,7 +76,7 @@ def _write(source: naming.Source, values: Mapping[str, Any], description: Descri
     tokenizer.write(values, folder)
     # All three are given, because transformers' defaults for them may lie outside the vocabulary.
     special = {"bos_token_id": ids.get("bos"), "eos_token_id": ends or None, "pad_token_id": None}
-    files = {
+    files: dict[str, Fields] = {
         "config.json": description.config | special,
         "generation_config.json": special | _sampling(values) | dict(source.sampling),
         FILE_LIST: {"model": list(map(str, source.files)), "mmproj": str(source.mmproj) if description.files else None},
