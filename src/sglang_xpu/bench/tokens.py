@@ -1,4 +1,4 @@
-"""Times whole decode steps in the real engine, with random weights and no flag that changes how they are computed."""
+"""Times whole decode steps in the real engine, with random weights. Only a `Setup`'s flags affect the steps."""
 
 import contextlib
 import statistics
@@ -85,9 +85,9 @@ class _Server:
 def measure(
     setups: Sequence[Setup], limits: Limits, loads: Sequence[Load] = LOADS, side_by_side: int = 1
 ) -> Iterator[Row]:
-    """Yields a row for each setup and each load that its engine can hold.
+    """Yields a row for each setup and each batch in `loads` that its engine can hold.
 
-    `side_by_side` engines are loaded at once, and are timed one after another.
+    `side_by_side` engines are in memory at once, and are timed one after another.
     """
     with tempfile.TemporaryDirectory() as scratch:
         servers = [_Server(setup, scratch, loads[0]) for setup in setups]

@@ -3,6 +3,7 @@
 import traceback
 from typing import Literal, NamedTuple
 
+# "refused": we decline it, with a reason. "fails": it raises or crashes. "wrong": it runs, but its results are off.
 Status = Literal["unchecked", "right", "refused", "fails", "wrong"]
 ORDER: tuple[Status, ...] = ("unchecked", "right", "refused", "fails", "wrong")  # the last is the worst
 OUR_FAULT = "This is a fault in sglang-xpu; please report it."

@@ -21,7 +21,7 @@ class Gpu:
 
     @property
     def integrated(self) -> bool:
-        """Whether this is an integrated GPU. Intel's all have the same PCI address."""
+        """Whether this is an integrated GPU. Intel always puts those at the same PCI address."""
         return self.address.endswith(":00:02.0")
 
 

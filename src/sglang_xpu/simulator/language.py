@@ -65,7 +65,7 @@ def _elementwise(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _with_semantic(owner: Any, name: str, member: Any, builder: Any, scope: Any) -> None:
-    """Patches the builtin `owner.name` for good, so that it always runs with the interpreter's semantics."""
+    """Patches the builtin `owner.name` permanently, so that it always runs with the interpreter's semantics."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         kwargs["_semantic"] = interpreter_semantic

@@ -88,7 +88,7 @@ def in_variables() -> Iterator[Finding]:
         require_settings()
     except Stop as error:
         yield Finding("settings", str(error), "Correct the variable, or unset it.")
-    # As SGLang reads them: quotes and capitals count.
+    # SGLang matches these names exactly: it strips no quotes, and is case-sensitive.
     allowed = [name.strip() for name in os.environ.get("SGLANG_PLUGINS", "").split(",") if name.strip()]
     if os.environ.get("SGLANG_PLUGINS") and PLUGIN not in allowed:
         fix = f"export SGLANG_PLUGINS={shlex.quote(','.join([*allowed, PLUGIN]))}"
@@ -101,7 +101,7 @@ def in_variables() -> Iterator[Finding]:
 
 
 def in_system() -> Iterator[Finding]:
-    """Checks what Intel's driver and Triton need of the machine. `examine` makes these warnings if a kernel runs."""
+    """Checks what Intel's driver and Triton need of the machine. None is fatal if a trial kernel ran anyway."""
     for gpu in _gpus.intel_gpus():
         yield from _render_node(gpu)
     if not any(shutil.which(name) for name in (os.environ.get("CXX", ""), "icpx", "clang++", "g++")):

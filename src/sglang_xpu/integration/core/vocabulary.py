@@ -1,4 +1,4 @@
-"""Finds the weights of a model that have a row for each token: its heads and its embeddings."""
+"""Finds the weights of a model that have a row for each token: its LM heads and its embeddings."""
 
 import collections
 

@@ -21,7 +21,7 @@ def _is_plain(layer: PagedAttention) -> bool:
 
 
 def _decode(layer: PagedAttention, **arguments: Any) -> Call | None:
-    """SGLang's time leaves out the KV store, while our op's time includes it."""
+    """SGLang's time leaves out the write to the KV cache, while our op's time includes it."""
     return sglang_ops.prepare_decode(layer, **arguments) if _is_plain(layer) else None
 
 

@@ -1,4 +1,4 @@
-"""The norm, activation, KV store and MoE kernels of Intel's wheel, called as SGLang calls them."""
+"""The norm, activation, KV cache write and MoE kernels of Intel's wheel, called as SGLang calls them."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""Test cases for the KV store."""
+"""Test cases for writing to the KV cache."""
 
 from typing import Any
 

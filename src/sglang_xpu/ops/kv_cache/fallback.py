@@ -1,4 +1,4 @@
-"""The KV store in vectorised torch."""
+"""Writes to the KV cache in vectorised torch."""
 
 import torch
 from torch import Tensor

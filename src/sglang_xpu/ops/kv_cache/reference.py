@@ -1,4 +1,4 @@
-"""The reference for the KV store. It copies one token at a time, and skips a token whose slot is negative."""
+"""The reference for writing to the KV cache. It copies a token at a time, and skips one whose slot is negative."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""The spec of one attention layer's KV store."""
+"""The spec of one attention layer's write to the KV cache."""
 
 from dataclasses import dataclass
 

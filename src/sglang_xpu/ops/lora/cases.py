@@ -63,8 +63,8 @@ def linear(
 ) -> dict[str, Any]:
     """`batch` is (requests, tokens per request), and `gap` is the padding after each row of x and of the output.
 
-    With `graph`, the routing is static, as in a captured graph. With `large`, the first request's a @ x overflows
-    float16.
+    With `graph`, the routing is static, as in a captured graph. With `large`, a @ x overflows float16 for the first
+    request's last token.
     """
     tokens = batch[0] * batch[1]
     out, x = make.normal(tokens, sum(widths) + gap), make.normal(tokens, inputs + gap)[:, :inputs]

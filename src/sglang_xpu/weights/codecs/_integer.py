@@ -32,7 +32,7 @@ class IntegerCodec(Codec):
         return scaled(parts["codes"].to(dtype), parts["scales"], self.group, self._zero_points(parts))
 
     def _decoder(self, numbers: Any) -> Decoder:
-        """Returns the Triton decoder. `numbers` subtracts the default zero point if the weight stores none."""
+        """`numbers` is the Triton function that decodes codes. It must subtract `middle` if no zero point is stored."""
         scale = {"scale" if self.group else "row_scale": first_entry}
         if self.zeros:
             return Decoder((self.bits,), (self.group, self.group), numbers, zero=second_entry, **scale)

@@ -1,7 +1,7 @@
-"""Reads what each quantisation tool writes: its `quantization_config` into a `Plan`, and a module into a `Matrix`.
+"""Reads what each quantisation tool writes: its `quantization_config` into a `Plan`, and a layer into a `Matrix`.
 
-Each public module here is one producer's reader. Its `METHODS` maps a `quant_method` to the function that makes the
-plan, and the plan's schemes name the `Packing` that reads each module's tensors.
+Each public module here is one tool's reader. Its `METHODS` maps a `quant_method` to the function that makes the
+plan, and the plan's schemes name the `Packing` that reads each layer's tensors.
 """
 
 import importlib
@@ -27,7 +27,7 @@ OWN_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.j
 
 
 def from_own_file(config: Config) -> dict[str, Any] | None:
-    """Returns the quantization_config that one of `OWN_FILES` stands for, or None if it quantises no weights."""
+    """Converts the contents of one of `OWN_FILES` to a quantization_config, or to None if it quantises no weights."""
     if isinstance(nested := config.get("quantization", config), dict) and "quant_algo" in nested:
         return {**nested, "quant_method": modelopt.METHOD} if nested["quant_algo"] else None
     return {"quant_method": "awq" if "w_bit" in config or "zero_point" in config else "gptq", **config}

@@ -18,7 +18,7 @@ CACHE_DTYPE_FLAGS = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")  # the 
 # Prefixes of the names of SGLang's model modules. These models add a bias to the scores, ask for the log-sum-exp, or
 # read the backend's own metadata. Their layers do not show this before the first call.
 UNSUPPORTED_MODELS = ("inkling", "iquest_q1", "dots3", "sarvam_moe", "unlimited_ocr")
-# The same models and Grok, by the start of their architectures' names in lower case.
+# The same models, and Grok for its attention temperature, by the start of their architectures' names in lower case.
 UNSUPPORTED_ARCHITECTURES = ("inkling", "iquestq1", "dots3", "sarvam", "unlimitedocr", "grok")
 # The kinds of speculation whose drafts use the model's page table as it is. SGLang resolves NEXTN to EAGLE.
 SHARED_TABLE_ALGORITHMS = ("EAGLE", "EAGLE3", "STANDALONE", "NGRAM")
@@ -30,9 +30,9 @@ def left_to_sglang() -> bool:
     return providers.requested_provider("attention") == "sglang" or "sglang" in map(providers.requested_provider, names)
 
 
-def expected_to_serve(flags: Any, model: Any) -> bool:
+def expected_to_serve(flags: Any, model_config: Any) -> bool:
     """Predicts `why_not_model` and `why_not_cache` in the launcher, which has only the flags and the configuration."""
-    architecture = model.hf_config.architectures[0].lower()
+    architecture = model_config.hf_config.architectures[0].lower()
     return not (
         left_to_sglang()
         or flags.dllm_algorithm is not None

@@ -1,4 +1,4 @@
-"""The feature that serves the ops which every model needs: norms, the gated activation, rope and the KV store."""
+"""The feature that serves the ops which every model needs: norms, the gated activation, rope and KV cache writes."""
 
 from sglang_xpu.integration.core.feature import Feature
 

@@ -1,4 +1,4 @@
-"""Reads the specs of a model's norms, activations, ropes and KV stores from SGLang's layers."""
+"""Reads the specs of a model's norms, activations, ropes and KV cache writes from SGLang's layers."""
 
 from collections.abc import Iterator
 from typing import Any

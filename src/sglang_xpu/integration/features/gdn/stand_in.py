@@ -9,7 +9,7 @@ from sglang_xpu.providers import serve
 
 __all__ = ["causal_conv1d_fn_xpu", "causal_conv1d_update_verify_xpu", "causal_conv1d_update_xpu"]
 
-OPS = ("conv.decode", "conv.prefill", "conv.verify")
+OPS = ("conv.decode", "conv.prefill", "conv.verify")  # the ops that these functions call
 
 IS_SILU = {None: False, "silu": True, "swish": True}
 

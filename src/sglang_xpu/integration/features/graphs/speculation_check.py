@@ -106,7 +106,7 @@ class _Rounds:
         in_graph: bool,
         with_adapters: bool = True,
     ) -> Tensor:
-        """Runs a prefill and `STEPS` rounds. Returns the verify logits as [steps, requests, drafts x vocabulary]."""
+        """Runs a prefill and `STEPS` rounds. Returns the verify logits as [rounds, requests, drafts x vocabulary]."""
         scheduler = self.scheduler
         self._record, self._position = self.records[tuple(lengths), seed], itertools.count()
         self._with_adapters = with_adapters
@@ -126,8 +126,8 @@ class _Rounds:
                     logits[request].append(rows)
         if not scheduler.flush_cache(empty_cache=False):
             raise RuntimeError("the caches could not be emptied")
-        by_step = torch.stack([torch.stack(steps) for steps in logits.values()], dim=1)
-        return by_step.nan_to_num(nan=torch.nan, neginf=0.0)  # a model may mask some tokens with -inf
+        by_round = torch.stack([torch.stack(rounds) for rounds in logits.values()], dim=1)
+        return by_round.nan_to_num(nan=torch.nan, neginf=0.0)  # a model may mask some tokens with -inf
 
     def _next_batch(self) -> Any:
         scheduler = self.scheduler
@@ -172,7 +172,7 @@ class _Rounds:
             yield
 
     def _follow(self, output: Tensor | None) -> tuple[Tensor, Tensor] | None:
-        """Records an output in the first run. A later run overwrites it, and gets its own and the recorded values."""
+        """Records `output` in the first run. Later, overwrites it with the record, and returns (its own, recorded)."""
         if output is None:
             return None
         own, position = output.to("cpu", copy=True), next(self._position)
@@ -183,7 +183,7 @@ class _Rounds:
         return own, self._record[position]
 
     def _after_forward(self, result: Any) -> None:
-        """Follows the model's prefill and verify steps."""
+        """Records or overwrites the logits of the model's prefill and verify steps."""
         output = result.logits_output
         self._verified = output.next_token_logits.to("cpu", torch.float32, copy=True), result.can_run_graph
         self._follow(output.next_token_logits)

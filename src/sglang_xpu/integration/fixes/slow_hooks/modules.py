@@ -1,4 +1,4 @@
-"""Finds in one pass the modules that hold any hook's target, so that SGLang's search for each hook skips the rest."""
+"""Finds in one pass the Python modules that import or define a hooked object, so that SGLang searches only those."""
 
 import contextlib
 import pkgutil

@@ -3,6 +3,7 @@
 With S0 in the pool, the state is S = exp(G) S0 + sum_j w_j d_j k_j^T, where G is the sum of the pending g, and w_j is
 the decay since update j. S q and S k then follow from S0 q, S0 k and the ring's dot products, so S is formed only to
 flush. `layout` has the shapes. ENTRIES is the ring's LENGTH, and VALUES is VALUE_SIZE, each padded to a power of two.
+`cursor` is the number of pending updates, or -1 for a padding token. `due` is whether this step must flush.
 """
 
 from typing import Any
