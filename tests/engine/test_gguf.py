@@ -38,8 +38,7 @@ pytestmark = pytest.mark.simulator
 PROMPTS = [reference.prompt(40), reference.prompt(7, seed=1)]
 ALL_BUT_ATTENTION = {"SGLANG_XPU_PROVIDER": "paged_attention=torch"}  # which is slow to interpret
 LETTERS = list(string.ascii_lowercase.encode())
-# llama.cpp rounds each matmul's input to 8 bits, so it may pick a token that is this far below the best.
-LLAMA_CPP_MARGIN = 0.15
+NEAR_TIE = 0.15  # llama.cpp's KV cache has 16 bits, and gpt-oss is served in bfloat16
 SPECULATION = {"speculative_algorithm": "NEXTN", "speculative_num_steps": 1, "speculative_eagle_topk": 1}
 SPECULATION |= {"speculative_num_draft_tokens": 2}
 
@@ -189,7 +188,7 @@ def test_each_architecture_matches_transformers_and_llama_cpp(name):
         )
         if name not in llama_cpp.TOO_NEW_FOR_THE_PROGRAMS:
             margins = margins_below_the_best(engine, prompt, llama_cpp.greedy_letters(made.folder, prompt, 20))
-            assert len(margins) == 20 and max(margins) < LLAMA_CPP_MARGIN and margins.count(0) >= 15
+            assert len(margins) == 20 and max(margins) < NEAR_TIE and margins.count(0) >= 15
 
 
 @pytest.mark.full

@@ -264,10 +264,22 @@ def _take_values(weights, exact_files, rounded_files):
 def greedy_letters(path, prompt, count):
     """Returns llama.cpp's greedy continuation of `prompt`, in which each letter from a to z may come once.
 
-    Without that limit, a random model repeats one token, which a wrong model would do too.
+    Without that limit, a random model repeats one token, which a wrong model would do too. llama.cpp
+    dequantises the file first. Otherwise it would round activations to 8 bits, which can flip a random router.
     """
     options = ["--temp", "0", "--grammar", "root ::= [a-z]+", "--ignore-eos", "-no-cnv", "--no-display-prompt"]
-    options += ["--presence-penalty", "100", "--logit-bias", "0-inf"]  # the grammar lets a zero byte through
+    options += ["--presence-penalty", "100"]
     sizes = ["-n", str(count), "-c", "128", "-t", "1", "--no-warmup"]
     program = _require(PROGRAMS / "llama-completion")
-    return _run(program, "-m", Path(path), "-p", prompt, *options, *sizes).decode().strip()
+    _run(
+        PROGRAMS / "llama-quantize",
+        "--allow-requantize",
+        path,
+        floats := Path(path).parent.with_name("dequantised"),
+        "F32",
+        "1",
+    )
+    for _ in range(20):  # the program often exits before its logging thread has printed the end of the text
+        if (text := _run(program, "-m", floats, "-p", prompt, *options, *sizes).decode()).endswith("\n"):
+            return text.strip()
+    raise AssertionError(f"llama-completion never finished its output: {text!r}")
