@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sglang_xpu import providers, simulator
-from tests.harness import ON_GPU, TOLERANCE, models, reference, serve
+from tests.harness import ON_GPU, TOLERANCE, EngineError, models, reference, serve
 
 MIXED = ["r1", None, "r24", "r8"]
 FAR = 0.4  # ten times the widest tolerance
@@ -116,7 +116,10 @@ def test_any_broken_kernel_fails_the_comparison(llama):
     assert len(ran.kernels) >= 5
     for seed, kernel in enumerate(ran.kernels, start=21):
         with llama.breaking(kernel):
-            assert not compare(seed).error < TOLERANCE, kernel  # it may be NaN
+            try:
+                assert compare(seed).error >= TOLERANCE, kernel
+            except EngineError as error:  # noise in a softmax's partial sum can make it negative
+                assert "The model computed NaN" in str(error), kernel
 
 
 @pytest.mark.full

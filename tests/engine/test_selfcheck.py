@@ -58,7 +58,7 @@ def test_each_rank_checks_its_own_share_of_the_model(ranks):
             Rope(dtype, (4 // ranks, 2 // ranks), 16, strides, True, torch.float32, rotary=16),
             KvStore(dtype, keys),
             Vocabulary(torch.float32, 256),
-            PagedAttention(dtype, 4 // ranks, 2 // ranks, 16, 16),
+            PagedAttention(dtype, 4 // ranks, 2 // ranks, 16, 16, page_size=64),
             LoraLinear(dtype, 64, (queries, keys, keys), 8),
             LoraLinear(dtype, queries, (64,), 8),
             LoraLinear(dtype, 64, (inner, inner), 8, feeds_silu=True),

@@ -9,6 +9,7 @@ from sglang_xpu.bench import checkpoints, shapes
 from sglang_xpu.bench.tuner import Tuner
 from sglang_xpu.ops.activation.spec import Activation
 from sglang_xpu.ops.core.spec import LLAMA_1B, QWEN3_5, of_kind
+from sglang_xpu.ops.embedding.spec import QuantEmbedding
 from sglang_xpu.ops.experts.spec import ExpertLayer
 from sglang_xpu.ops.fused.spec import FusedBlockSpec
 from sglang_xpu.ops.matmul.spec import QuantMatmul
@@ -35,7 +36,7 @@ def examples_in_16_bits(name):
     examples = ops.examples()[name]
     packed = [layer for layer in of_kind(ExpertLayer, examples) if layer.formats != (PLAIN, PLAIN)]
     packed += [each for each in of_kind(FusedBlockSpec, examples) if each.is_quantised]
-    return set(examples) - {*of_kind(QuantMatmul, examples), *packed}
+    return set(examples) - {*of_kind(QuantMatmul, examples), *of_kind(QuantEmbedding, examples), *packed}
 
 
 @pytest.mark.parametrize(

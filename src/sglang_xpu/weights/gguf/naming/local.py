@@ -30,7 +30,7 @@ def _gguf_names(folder: Path, pattern: str) -> set[str]:
 
 def _in_folder(folder: Path, tag: str) -> Source | None:
     files = _names(folder, "*")
-    is_other_format = "model_index.json" in files or any(
+    is_other_format = not files.isdisjoint(("model_index.json", "adapter_config.json")) or any(
         name.endswith(listing.OTHER_WEIGHTS) and not header.is_gguf(folder / name) for name in files
     )
     if is_other_format and not tag:
