@@ -268,7 +268,7 @@ def test_a_draft_shares_them(build, scheme, draft, own):
 def _load_through_the_cpu():
     """The simulator cannot unpickle a tensor straight onto its device."""
     load = torch.load
-    torch.load = lambda path, map_location, **options: load(path, **options)
+    torch.load = lambda path, map_location=None, **options: load(path, **options)
 
 
 def _mask_token_s_embedding(scheduler):
