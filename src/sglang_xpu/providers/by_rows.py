@@ -20,7 +20,7 @@ from sglang_xpu.ops.fused import cases as fused_cases
 from sglang_xpu.ops.fused.layout import TOKEN_LIMIT
 from sglang_xpu.ops.fused.spec import FusedBlockSpec
 from sglang_xpu.ops.matmul import cases as matmul_cases
-from sglang_xpu.ops.matmul.spec import QuantMatmul
+from sglang_xpu.ops.matmul.spec import QuantMatmul, op_name
 from sglang_xpu.providers import circumstances, fastest, inputs, onednn, selfcheck, timing
 from sglang_xpu.providers.onednn import OP
 from sglang_xpu.providers.selfcheck import replay
@@ -78,7 +78,7 @@ def _can_time() -> bool:
 
 
 def _is_int4(codec: Codec) -> bool:
-    return f"quant.{codec.name}" == OP
+    return op_name(codec) == OP
 
 
 def _int4_layers(specs: Specs) -> list[QuantMatmul]:
@@ -159,7 +159,7 @@ class Contest:
         return self._time(op.triton, copies), self._time(op.triton, with_rival)
 
     def _rival_matmul(self, x: Tensor, segment: Segment) -> Tensor:
-        run = self._rival if _is_int4(segment.codec) else providers.serve(f"quant.{segment.codec.name}")
+        run = self._rival if _is_int4(segment.codec) else providers.serve(op_name(segment.codec))
         return run(x, segment)
 
     def _time(self, run: Callable[..., Any], copies: list[dict[str, Any]]) -> float:

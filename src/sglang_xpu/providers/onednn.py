@@ -14,6 +14,7 @@ from sglang_xpu.device import Device
 from sglang_xpu.ops.core import invariance
 from sglang_xpu.ops.core.cases import Case, Maker
 from sglang_xpu.ops.core.op import Op
+from sglang_xpu.ops.matmul.spec import op_name
 from sglang_xpu.providers.offers import Offer, hookimpl
 from sglang_xpu.weights.codec import Codec
 from sglang_xpu.weights.weight import Segment
@@ -45,7 +46,7 @@ def _why_unreadable(weight: Segment) -> str | None:
 
 def needs_rounded_scales(codec: Codec) -> bool:
     """Returns whether oneDNN may serve a dense layer in this codec. It takes scales only in the model's dtype."""
-    return f"quant.{codec.name}" == OP and codec.group % BLOCK == 0 and settings.device_kind() == "xpu"
+    return op_name(codec) == OP and codec.group % BLOCK == 0 and settings.device_kind() == "xpu"
 
 
 @functools.cache

@@ -7,11 +7,12 @@ its kernels.
 from sglang_xpu.ops.core.op import Op
 from sglang_xpu.ops.matmul import cases, fallback, reference
 from sglang_xpu.ops.matmul.kernels import dispatch
+from sglang_xpu.ops.matmul.spec import op_name
 from sglang_xpu.weights.codecs import CODECS
 from sglang_xpu.weights.codecs.plain import PLAIN
 
 OPS = tuple(
-    Op(f"quant.{qtype}", reference.linear, fallback.linear, dispatch.linear, cases.of(qtype), bounds=reference.bounds)
-    for qtype in CODECS
+    Op(op_name(codec), reference.linear, fallback.linear, dispatch.linear, cases.of(qtype), bounds=reference.bounds)
+    for qtype, codec in CODECS.items()
     if qtype != PLAIN.name
 )

@@ -12,6 +12,11 @@ from sglang_xpu.weights.codecs.mxfp4 import Mxfp4
 from sglang_xpu.weights.codecs.nvfp4 import Nvfp4
 
 
+def op_name(codec: Codec | type[Codec]) -> str:
+    """Returns the name of the op that multiplies by a weight in this codec."""
+    return f"quant.{codec.name}"
+
+
 @dataclass(frozen=True)
 class QuantMatmul(Spec):
     """A linear layer whose quantised weight is [outputs, columns]."""

@@ -20,9 +20,10 @@ from sglang_xpu.integration.core.layers import unwrapped
 from sglang_xpu.integration.core.seam import Seam, relies_on
 from sglang_xpu.integration.features.fused.blocks import Attention, LinearLayer, Mlp, Moe, Unfused
 from sglang_xpu.integration.features.lora.backend import XpuLoRABackend
-from sglang_xpu.integration.features.quantisation.linear import QuantisedLinear, op_name
+from sglang_xpu.integration.features.quantisation.linear import QuantisedLinear
 from sglang_xpu.ops.fused.layout import RANK_LIMIT, Linear, RmsNorm, Rope
 from sglang_xpu.ops.fused.spec import Projection
+from sglang_xpu.ops.matmul.spec import op_name
 from sglang_xpu.weights.codecs.plain import PLAIN
 from sglang_xpu.weights.weight import Segment, Weight
 

@@ -12,20 +12,15 @@ from torch import Tensor
 
 from sglang_xpu.integration.core.layers import Layers
 from sglang_xpu.integration.features.quantisation import weight_loader
-from sglang_xpu.ops.matmul.spec import QuantMatmul
+from sglang_xpu.ops.matmul.spec import QuantMatmul, op_name
 from sglang_xpu.providers import serve
 from sglang_xpu.providers.onednn import needs_rounded_scales
-from sglang_xpu.weights.codec import Codec
 from sglang_xpu.weights.codecs.plain import PLAIN
 from sglang_xpu.weights.loading import placement
 from sglang_xpu.weights.loading.placement import Shard
 from sglang_xpu.weights.loading.slot import Slot
 from sglang_xpu.weights.plan import Plan
 from sglang_xpu.weights.weight import Segment
-
-
-def op_name(codec: Codec) -> str:
-    return f"quant.{codec.name}"
 
 
 def method_for(layer: Any, prefix: str, plan: Plan) -> "QuantisedLinear | None":
